@@ -1,0 +1,88 @@
+"""Take images apart for resampling, and put results back together with their metadata."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, cast, get_args
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_geoaug.geometry.grid import Grid
+from monai_geoaug.kernels import Mode, Padding, Source
+
+Image = Tensor | np.ndarray
+
+_MODE_ALIASES = {"linear": "bilinear", "trilinear": "bilinear", "nearest-exact": "nearest"}
+_PADDINGS: dict[str, Padding] = {"border": "border", "reflection": "reflection", "zeros": 0.0}
+
+
+def as_mode(mode: Any) -> Mode:
+    name = _MODE_ALIASES.get(str(mode), str(mode))
+    if name not in get_args(Mode):
+        raise ValueError(f"mode must be 'bilinear', 'nearest' or 'label', not {mode!r}.")
+    return cast(Mode, name)
+
+
+def as_padding(padding: Any) -> Padding:
+    if isinstance(padding, numbers.Real):
+        return float(padding)
+    if str(padding) not in _PADDINGS:
+        raise ValueError(f"padding_mode must be 'border', 'reflection', 'zeros' or a fill value, not {padding!r}.")
+    return _PADDINGS[str(padding)]
+
+
+def voxels(image: Image) -> Tensor:
+    """The image's values as a plain tensor, shared with it where torch can."""
+    if isinstance(image, MetaTensor):
+        return image.as_tensor()
+    if isinstance(image, Tensor):
+        return image
+    if not isinstance(image, np.ndarray):
+        raise TypeError(f"Expected an image as a tensor or array, not {type(image).__name__}. Load it first.")
+    return torch.from_numpy(np.require(image, image.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
+    values = voxels(image)
+    if isinstance(padding, float) and not values.is_floating_point():
+        low, high = (
+            (0, 1) if values.dtype == torch.bool else (torch.iinfo(values.dtype).min, torch.iinfo(values.dtype).max)
+        )
+        if not (low <= padding <= high and padding.is_integer()):
+            raise ValueError(f"The fill value {padding:g} does not fit {values.dtype}. Convert the image first.")
+    return Source(values, mode, padding)
+
+
+def with_metadata(values: Tensor, like: MetaTensor, regrid: np.ndarray | None = None) -> MetaTensor:
+    """``values`` with a copy of the metadata and history of ``like``.
+
+    ``regrid`` sends the voxel indices of ``values`` to those of ``like``, where their grids differ.
+    """
+    # MetaTensor's own constructor and copy take longer than warping a small scan.
+    result = values.as_subclass(MetaTensor)
+    result.__dict__.update(like.__dict__)
+    result.meta = {key: item.clone() if isinstance(item, Tensor) else item for key, item in like.meta.items()}
+    result.applied_operations = list(like.applied_operations)
+    result.clear_pending_operations()
+    if regrid is not None:
+        affine, axes = like.affine, [axis for axis, size in enumerate(values.shape[1:]) if size > 1]
+        axes = [*(axes if len(axes) == len(regrid) - 1 else range(len(regrid) - 1)), -1]
+        embedded = np.eye(len(affine))
+        embedded[np.ix_(axes, axes)] = regrid
+        result.affine = affine @ torch.from_numpy(embedded).to(affine)
+    return result
+
+
+def shaped_like(values: Tensor, image: Image) -> Tensor:
+    """Give a 2D result back the axis of length one that ``image`` has, if it is a volume of one slice."""
+    if values.ndim == image.ndim:
+        return values
+    return values.unsqueeze(3 - tuple(image.shape)[::-1].index(1))
+
+
+def in_dims(values: Tensor, grid: Grid) -> Tensor:
+    """``values`` with as many spatial axes as ``grid``, which may be a flattened volume of one slice."""
+    return values if values.ndim == grid.dims + 1 else values.reshape(len(values), *grid.shape)

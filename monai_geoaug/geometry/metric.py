@@ -1,0 +1,42 @@
+"""LDDMM metrics, given by the spectrum of their smoothing kernel. Lengths are shares of the anatomy's size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianMetric:
+    """The kernel is a weighted sum of Gaussians (Shen et al., section 4.1)."""
+
+    sigmas: tuple[float, ...] = (0.02, 0.04, 0.08, 0.16)
+    weights: tuple[float, ...] = (0.1, 0.2, 0.3, 0.4)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sigmas", tuple(self.sigmas))
+        object.__setattr__(self, "weights", tuple(self.weights))
+        if not (len(self.sigmas) == len(self.weights) > 0 and min(self.sigmas + self.weights) > 0):
+            raise ValueError(f"Give one positive weight for each positive sigma, not {self.weights} and {self.sigmas}.")
+
+    def spectrum(self, squared_frequency: np.ndarray) -> np.ndarray:
+        return np.average([np.exp(-0.5 * s * s * squared_frequency) for s in self.sigmas], 0, self.weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SobolevMetric:
+    """The kernel inverts ``(I - alpha * Laplacian) ** power`` (Hossain and Zhang, section II)."""
+
+    alpha: float = 0.0015
+    power: float = 3.0
+
+    def __post_init__(self) -> None:
+        if not (self.alpha > 0 and self.power >= 1):
+            raise ValueError(f"alpha must be positive and power at least 1, not {self.alpha} and {self.power}.")
+
+    def spectrum(self, squared_frequency: np.ndarray) -> np.ndarray:
+        return (1 + self.alpha * squared_frequency) ** -self.power
+
+
+Metric = GaussianMetric | SobolevMetric

@@ -1,0 +1,178 @@
+"""Geodesic shooting: from an initial momentum to a diffeomorphism."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry.grid import Grid
+from monai_geoaug.geometry.metric import Metric
+from monai_geoaug.kernels import LatticeMap
+
+STEP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_CELLS_PER_STEP = 1.5
+_BAND = 0.6  # Central differences misjudge the shorter waves that a lattice could hold.
+_LEAST_GAIN = 1e-6  # Waves that the kernel damps further would need momenta beyond float32.
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Suspend autocast, under which coordinates would keep three digits."""
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+class _Operators(NamedTuple):
+    analysis: list[Tensor]
+    synthesis: list[Tensor]
+    gain: Tensor
+    root_gain: Tensor
+    stencil: Tensor
+    to_cells: Tensor
+
+    def smooth(self, momentum: Tensor) -> Tensor:
+        return kernels.along_axes(kernels.along_axes(momentum, self.analysis).mul_(self.gain), self.synthesis)
+
+
+class _Smooth(torch.autograd.Function):
+    """The kernel is its own adjoint, so autograd need not record its six matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, momentum: Tensor, operators: _Operators) -> Tensor:
+        ctx.operators = operators
+        return operators.smooth(momentum)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.operators.smooth(grad), None
+
+
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _operators(
+    shape: tuple[int, ...], sides: tuple[float, ...], metric: Metric, device: torch.device, dtype: torch.dtype
+) -> _Operators:
+    like = torch.empty(0, device=device, dtype=dtype)
+    orders = [np.arange(_band(n)) for n in shape]
+    waves = [np.cos(np.pi / n * np.outer(np.arange(n) + 0.5, k)) for n, k in zip(shape, orders, strict=True)]
+    for wave in waves:
+        wave[:, 1:] *= math.sqrt(2)
+    frequencies = np.meshgrid(*(np.pi * k / side for k, side in zip(orders, sides, strict=True)), indexing="ij")
+    gain = np.maximum(metric.spectrum(np.square(frequencies).sum(0)), _LEAST_GAIN)
+    to_cells = (np.array(shape) / sides).reshape(-1, *(1,) * len(shape))
+    stencil = np.broadcast_to(to_cells / 2, (len(shape), *shape)).copy()
+    for axis, weights in enumerate(stencil):
+        np.moveaxis(weights, axis, 0)[[0, -1]] = 0
+    return _Operators(
+        [kernels.upload(wave.T.copy() / len(wave), like) for wave in waves],
+        [kernels.upload(wave, like) for wave in waves],
+        *(kernels.upload(array, like) for array in (gain, np.sqrt(gain), stencil, to_cells)),
+    )
+
+
+def _band(points: int) -> int:
+    return math.ceil(_BAND * points)
+
+
+class Geodesic(NamedTuple):
+    """The end of a batch of geodesics. Both fields are (batch, dims, *lattice)."""
+
+    momentum: Tensor
+    inverse: Tensor
+    """The displacement of the inverse map, in cells: where each lattice point came from."""
+
+
+@dataclass(frozen=True, eq=False)
+class ShapeSpace:
+    """The diffeomorphisms of a box under a metric, computed on ``lattice``, whose axes must be at right angles.
+
+    A momentum is held as (batch, dims, *band) coefficients of cosine waves along the lattice's axes, which do not
+    couple opposite faces as a Fourier basis would. They are scaled so that the geodesic's energy is their sum of
+    squares, and mean the same on any lattice over the same box. ``size`` is the anatomy's size in mm.
+    """
+
+    lattice: Grid
+    metric: Metric
+    size: float
+
+    @property
+    def momentum_shape(self) -> tuple[int, ...]:
+        return self.lattice.dims, *map(_band, self.lattice.shape)
+
+    @functools.cached_property
+    def _sides(self) -> tuple[float, ...]:
+        return tuple((self.lattice.extent / self.size).tolist())
+
+    def _on(self, like: Tensor) -> _Operators:
+        return _operators(self.lattice.shape, self._sides, self.metric, like.device, like.dtype)
+
+    def with_cell(self, cell: float) -> ShapeSpace:
+        """The same space on a lattice with cells of about ``cell`` mm."""
+        return ShapeSpace(self.lattice.respaced(cell, least=4), self.metric, self.size)
+
+    def adopt(self, momentum: Tensor) -> Tensor:
+        """Coefficients from another lattice over this box, cut or padded to this one's band."""
+        growth = zip(self.momentum_shape[:0:-1], momentum.shape[::-1], strict=False)
+        return torch.nn.functional.pad(momentum, [pad for new, old in growth for pad in (0, new - old)])
+
+    def root_gain(self, like: Tensor) -> Tensor:
+        """What turns a momentum's coefficients into those of its velocity, in units of ``size``: (*band)."""
+        return self._on(like).root_gain
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        """The initial velocity at the lattice's points, along its axes, in units of ``size``."""
+        operators = self._on(momentum)
+        with full_precision():
+            return kernels.along_axes(momentum * operators.root_gain, operators.synthesis)
+
+    def energy(self, field: Tensor) -> Tensor:
+        """``<m, K m>`` for each of a batch of momenta given at the lattice's points, as ``shoot`` returns them."""
+        return (field * self._on(field).smooth(field)).flatten(2).mean(2).sum(1)
+
+    def steps(self, momentum: Tensor, *, cells_per_step: float = _CELLS_PER_STEP) -> int:
+        """How many steps the fastest point needs, from a few fixed counts. Give it a momentum on the host."""
+        cells = self.velocity(momentum.detach()).mul_(self._on(momentum).to_cells)
+        needed = math.sqrt(cells.square_().sum(1).max()) / cells_per_step
+        return next((count for count in STEP_COUNTS if count >= needed), STEP_COUNTS[-1])
+
+    def shoot(self, momentum: Tensor, steps: int | None = None) -> Geodesic:
+        """Integrate EPDiff and the inverse map (Shen et al., equations 4 and 3) over unit time, by Runge-Kutta 4."""
+        operators, steps = self._on(momentum), steps or self.steps(momentum)
+        tracked = momentum.requires_grad and torch.is_grad_enabled()
+
+        def rates(state: Tensor) -> Tensor:
+            velocity = _Smooth.apply(state[:, 0], operators) if tracked else operators.smooth(state[:, 0])
+            return kernels.rates(state, velocity, operators.stencil)
+
+        with full_precision():
+            field = kernels.along_axes(momentum / operators.root_gain, operators.synthesis)
+            state, dt = torch.stack([field, torch.zeros_like(field)], 1), 1 / steps
+            for _ in range(steps):
+                rate = rates(state)
+                end = state.add(rate, alpha=dt / 6)
+                for reach, weight in ((dt / 2, dt / 3), (dt / 2, dt / 3), (dt, dt / 6)):
+                    rate = rates(state.add(rate, alpha=reach))
+                    end.add_(rate, alpha=weight)
+                state = end
+        return Geodesic(state[:, 0], state[:, 1] * operators.to_cells)
+
+    def as_map(self, displacement: Tensor) -> LatticeMap:
+        """A (dims, *lattice) displacement in cells, as a map from world to world."""
+        return LatticeMap(self.lattice.world_to_voxel, displacement, self.lattice.voxel_to_world)
+
+    def forward(self, inverse: Tensor) -> Tensor:
+        """The forward map's displacement, from the inverse map's: where each lattice point goes. No batch axis."""
+        cells, shape = np.eye(self.lattice.dims + 1), self.lattice.shape
+        return kernels.locate(LatticeMap(cells, inverse, cells, inverted=True), shape) - kernels.indices(shape, inverse)

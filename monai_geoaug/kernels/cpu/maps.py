@@ -1,0 +1,174 @@
+"""Evaluate a lattice map, or its inverse, at points and along the rows of a grid.
+
+Everything is three-dimensional here: a 2D map comes as one plane that does not move along the first axis.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from monai_geoaug.kernels.cpu.jit import helper, kernel
+
+_ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
+_NEWTON_STEPS = 60
+
+
+@helper
+def _cell(x: float, size: int) -> tuple[int, float, float]:
+    """The cell that holds ``x``, the place within it, and 1 or 0 for whether the field still varies there."""
+    last = np.float32(size - 1)
+    held = x if x > _ZERO else _ZERO
+    held = held if held < last else last
+    low = min(np.int32(held), max(size - 2, 0))
+    return low, held - np.float32(low), _ONE if held == x else _ZERO
+
+
+@kernel
+def upsample_rows(
+    field: np.ndarray, scales: np.ndarray, affine: np.ndarray, shape: tuple, first: int, out: np.ndarray
+) -> None:
+    """Fill the (3, n) ``out`` with ``affine(voxel) + field(voxel)`` for whole rows of a grid, from row ``first`` on.
+
+    The lattice's axes are the grid's: ``scales`` holds the slope and offset from voxel to lattice index along each.
+    Two lattice rows are stretched to the grid's width, and each grid row between them is a blend of the two.
+    """
+    _, height, width = shape
+    sizes = field.shape[1:]
+    columns, shares = np.empty(width, np.uint32), np.empty(width, np.float32)
+    for k in range(width):
+        columns[k], shares[k], _ = _cell(np.float32(scales[2, 0] * k + scales[2, 1]), sizes[2])
+    coarse, stretched = np.zeros(sizes[2] + 1, np.float32), np.empty((2, 3, width), np.float32)
+    held = np.full(2, -1)
+    for row in range(out.shape[1] // width):
+        i, j = divmod(first + row, height)
+        plane, x, _ = _cell(np.float32(scales[0, 0] * i + scales[0, 1]), sizes[0])
+        line, y, _ = _cell(np.float32(scales[1, 0] * j + scales[1, 1]), sizes[1])
+        for wanted in range(line, line + 2):
+            if held[wanted & 1] == i * (sizes[1] + 1) + wanted:
+                continue
+            held[wanted & 1] = i * (sizes[1] + 1) + wanted
+            next_plane, source = min(plane + 1, sizes[0] - 1), min(wanted, sizes[1] - 1)
+            for axis in range(3):
+                for k in range(sizes[2]):
+                    low = field[axis, plane, source, k]
+                    coarse[k] = low + x * (field[axis, next_plane, source, k] - low)
+                slope = np.float32(affine[axis, 2])
+                for k in range(width):
+                    low, high = coarse[columns[k]], coarse[columns[k] + np.uint32(1)]
+                    stretched[wanted & 1, axis, k] = low + shares[k] * (high - low) + slope * np.float32(k)
+        for axis in range(3):
+            origin = np.float32(affine[axis, 0] * i + affine[axis, 1] * j + affine[axis, 3])
+            to = np.uint64(row * width)
+            for k in range(width):
+                low = stretched[line & 1, axis, k]
+                out[axis, to + np.uint64(k)] = origin + low + y * (stretched[1 - (line & 1), axis, k] - low)
+
+
+@kernel
+def affine_rows(affine: np.ndarray, shape: tuple, first: int, out: np.ndarray) -> None:
+    """Fill the (3, n) ``out`` with ``affine(voxel)`` for whole rows of a grid, from row ``first`` on."""
+    _, height, width = shape
+    for row in range(out.shape[1] // width):
+        i, j = divmod(first + row, height)
+        for axis in range(3):
+            origin = np.float32(affine[axis, 0] * i + affine[axis, 1] * j + affine[axis, 3])
+            slope, to = np.float32(affine[axis, 2]), np.uint64(row * width)
+            for k in range(width):
+                out[axis, to + np.uint64(k)] = origin + slope * np.float32(k)
+
+
+@kernel
+def transform(affine: np.ndarray, points: np.ndarray) -> None:
+    """Apply an affine to (3, n) points in place."""
+    a, x, y, z = affine.astype(np.float32), points[0], points[1], points[2]
+    a0, a1, a2 = (
+        (a[0, 0], a[0, 1], a[0, 2], a[0, 3]),
+        (a[1, 0], a[1, 1], a[1, 2], a[1, 3]),
+        (a[2, 0], a[2, 1], a[2, 2], a[2, 3]),
+    )
+    for n in range(len(x)):
+        p, q, r = x[n], y[n], z[n]
+        x[n] = a0[0] * p + a0[1] * q + a0[2] * r + a0[3]
+        y[n] = a1[0] * p + a1[1] * q + a1[2] * r + a1[3]
+        z[n] = a2[0] * p + a2[1] * q + a2[2] * r + a2[3]
+
+
+@helper
+def _component(flat: np.ndarray, at: np.uint64, steps: tuple, x: float, y: float, z: float) -> tuple:
+    """One component of the field within a cell, and its three derivatives."""
+    i, j, k = steps
+    c0, c2, c4, c6 = flat[at], flat[at + j], flat[at + i], flat[at + i + j]
+    e0, e1, e2, e3 = flat[at + k] - c0, flat[at + j + k] - c2, flat[at + i + k] - c4, flat[at + i + j + k] - c6
+    r0, r2 = c0 + z * e0, c4 + z * e2
+    near_slope, far_slope = c2 + z * e1 - r0, c6 + z * e3 - r2
+    near = r0 + y * near_slope
+    across = r2 + y * far_slope - near
+    near_edge = e0 + y * (e1 - e0)
+    along = near_edge + x * (e2 + y * (e3 - e2) - near_edge)
+    return near + x * across, across, near_slope + x * (far_slope - near_slope), along
+
+
+@helper
+def _newton(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tuple) -> tuple:
+    """The Newton step from ``p`` towards the point that the map sends to ``goal``, and the squared miss at ``p``."""
+    i, x, in_x = _cell(p[0], sizes[0])
+    j, y, in_y = _cell(p[1], sizes[1])
+    k, z, in_z = _cell(p[2], sizes[2])
+    at, volume = np.uint64((i * sizes[1] + j) * sizes[2] + k), np.uint64(sizes[0] * sizes[1] * sizes[2])
+    u, a0, a1, a2 = _component(flat, at, steps, x, y, z)
+    v, b0, b1, b2 = _component(flat, at + volume, steps, x, y, z)
+    w, c0, c1, c2 = _component(flat, at + volume + volume, steps, x, y, z)
+    a0, a1, a2 = a0 * in_x + _ONE, a1 * in_y, a2 * in_z
+    b0, b1, b2 = b0 * in_x, b1 * in_y + _ONE, b2 * in_z
+    c0, c1, c2 = c0 * in_x, c1 * in_y, c2 * in_z + _ONE
+    u, v, w = goal[0] - p[0] - u, goal[1] - p[1] - v, goal[2] - p[2] - w
+    m0, m1, m2 = b1 * c2 - b2 * c1, b2 * c0 - b0 * c2, b0 * c1 - b1 * c0
+    n0, n1, n2 = v * c2 - b2 * w, b0 * w - v * c0, v * c1 - b1 * w
+    scale = _ONE / (a0 * m0 + a1 * m1 + a2 * m2)
+    return (
+        (u * m0 - a1 * n0 + a2 * n2) * scale,
+        (a0 * n0 + u * m1 + a2 * n1) * scale,
+        (u * m2 - a0 * n2 - a1 * n1) * scale,
+        u * u + v * v + w * w,
+    )
+
+
+@helper
+def _limit(step: float) -> float:
+    return min(max(step, -_TWO), _TWO)
+
+
+@kernel
+def solve(field: np.ndarray, points: np.ndarray, width: int, tolerance: float) -> None:
+    """Replace each of the (3, n) ``points`` by the point that ``p + field(p)`` sends there, as ``plain._solve`` does.
+
+    Points that are rows of ``width`` start from the solutions in the two rows before, and mostly need one step.
+    """
+    sizes, flat, limit = field.shape[1:], field.ravel(), np.float32(tolerance)
+    steps = (
+        np.uint64(sizes[1] * sizes[2] * (sizes[0] > 1)),
+        np.uint64(sizes[2] * (sizes[1] > 1)),
+        np.uint64(sizes[2] > 1),
+    )
+    x, y, z, back = points[0], points[1], points[2], np.uint64(width)
+    for n in range(np.uint64(len(x))):
+        goal = p = (x[n], y[n], z[n])
+        if n >= back + back:
+            m, k = n - back, n - back - back
+            p = (_TWO * x[m] - x[k], _TWO * y[m] - y[k], _TWO * z[m] - z[k])
+        dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
+        if error > _ONE:  # The rows before belong to another plane.
+            p = goal
+            dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
+        for _ in range(_NEWTON_STEPS):
+            length = max(abs(dx), abs(dy), abs(dz))
+            if length < limit:
+                break
+            dx, dy, dz = _limit(dx), _limit(dy), _limit(dz)
+            trial = (p[0] + dx, p[1] + dy, p[2] + dz)
+            result = _newton(flat, sizes, steps, trial, goal)
+            if result[3] < error or length < 0.01:
+                p, (dx, dy, dz, error) = trial, result
+            else:
+                dx, dy, dz = _HALF * dx, _HALF * dy, _HALF * dz
+        x[n], y[n], z[n] = p[0] + dx, p[1] + dy, p[2] + dz

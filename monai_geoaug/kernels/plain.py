@@ -1,0 +1,224 @@
+"""The reference kernels: plain, differentiable torch on any device."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Source
+
+_SLAB_VOXELS = {"cpu": 1 << 18}
+_ACCELERATOR_SLAB_VOXELS = 1 << 23
+_NEWTON_STEPS = 60
+
+
+def upload(values: np.ndarray | Tensor, like: Tensor) -> Tensor:
+    """Host values with the dtype and device of ``like``, copied without waiting for that device."""
+    host = values if isinstance(values, Tensor) else torch.tensor(values)
+    return host.to(like.dtype).to(like.device, non_blocking=like.device.type != "cpu")
+
+
+def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Multiply each of the last ``len(matrices)`` axes by its own (new length, old length) matrix."""
+    lead, old = values.shape[: -len(matrices)], values.shape[-len(matrices) :]
+    values = functional.linear(values, matrices[-1])
+    inner = matrices[-1].shape[0]
+    for matrix, length in zip(matrices[-2::-1], old[-2::-1], strict=True):
+        values = values.reshape(-1, length, inner)
+        values = torch.bmm(matrix.expand(values.shape[0], -1, -1), values)
+        inner *= matrix.shape[0]
+    return values.view(*lead, *(matrix.shape[0] for matrix in matrices))
+
+
+def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
+    """Time derivatives of the momentum and of the inverse map (Shen et al., equations 4 and 3).
+
+    EPDiff is in the form ``-(Dv)^T m - div(m v^T)``, with the divergence as the negated transpose of the
+    derivative. The geodesic's energy is then conserved exactly in continuous time, on any lattice.
+
+    Args:
+        state: (batch, 2, dims, *lattice): the momentum, and the inverse map's displacement.
+        velocity: (batch, dims, *lattice).
+        stencil: (dims, *lattice): the weight of the central difference along each axis, zero on its two faces.
+    """
+    dims = velocity.shape[1]
+    momentum, displacement = state.unbind(1)
+
+    def difference(field: Tensor, axis: int) -> Tensor:
+        return field.roll(-1, axis - dims) - field.roll(1, axis - dims)
+
+    stretch = [(difference(velocity, axis) * momentum).sum(1) for axis in range(dims)]
+    momentum_rate, displacement_rate = -stencil * torch.stack(stretch, 1), -velocity
+    for axis, speed in enumerate((stencil * velocity).split(1, 1)):
+        momentum_rate = momentum_rate - difference(speed * momentum, axis)
+        displacement_rate = displacement_rate - speed * difference(displacement, axis)
+    return torch.stack([momentum_rate, displacement_rate], 1)
+
+
+def _neighbours(source: Source, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The values at the 2^dims voxels around each point, first axis slowest, and the point's place among them."""
+    ends, fractions = [], []
+    for x, size in zip(points, source.values.shape[1:], strict=True):
+        if source.padding == "reflection":
+            x = size - 0.5 - ((x + 0.5).remainder(2 * size) - size).abs()
+        x = x.nan_to_num().clamp(0, size - 1)
+        low = x.detach().floor().clamp(max=max(size - 2, 0))
+        if source.mode == "nearest":
+            ends.append([(low + (x - low >= 0.5)).long()])
+        else:
+            ends.append([low.long(), low.long() + (size > 1)])
+        fractions.append(x - low)
+    return [source.values[(slice(None), *corner)] for corner in itertools.product(*ends)], fractions
+
+
+def _blend(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
+    for fraction in reversed(fractions):
+        corners = [low + fraction * (high - low) for low, high in zip(corners[::2], corners[1::2], strict=True)]
+    return corners[0]
+
+
+def _vote(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
+    weights = [math.prod(shares) for shares in itertools.product(*((1 - f, f) for f in fractions))]
+    stacked, stacked_weights = torch.stack(corners), torch.stack(weights)[:, None]  # type: ignore[arg-type]
+    support = torch.stack([((stacked == corner) * stacked_weights).sum(0) for corner in corners])
+    return stacked.gather(0, support.max(0, keepdim=True).indices)[0]
+
+
+def sample(source: Source, points: Tensor) -> Tensor:
+    """Read ``source`` at (dims, ...) voxel coordinates. The result is (channels, ...), in the source's dtype."""
+    dtype = source.values.dtype
+    corners, fractions = _neighbours(source, points)
+    if source.mode == "bilinear":
+        exact = torch.promote_types(dtype, points.dtype)
+        values = _blend([corner.to(exact) for corner in corners], fractions)
+        values = (values if dtype.is_floating_point else values.round()).to(dtype)
+    else:
+        values = corners[0] if source.mode == "nearest" else _vote(corners, fractions)
+    if isinstance(source.padding, str):
+        return values
+    return torch.where(inside(points, source.values.shape[1:]), values, values.new_full((), source.padding))
+
+
+def inside(points: Tensor, shape: Sequence[int]) -> Tensor:
+    """Which of the (dims, ...) voxel coordinates lie in the field of view of an image of this shape."""
+    within = ((x >= -0.5) & (x <= size - 0.5) for x, size in zip(points, shape, strict=True))
+    return functools.reduce(torch.logical_and, within)
+
+
+def slopes(values: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The multilinear interpolant at ``points``, and its (channels, dims, ...) derivatives."""
+    corners, fractions = _neighbours(Source(values), points)
+    derivatives = []
+    for axis, (x, size) in enumerate(zip(points, values.shape[1:], strict=True)):
+        bit = 1 << (len(fractions) - 1 - axis)
+        edges = [corners[n + bit] - corners[n] for n in range(len(corners)) if not n & bit]
+        derivatives.append(_blend(edges, fractions[:axis] + fractions[axis + 1 :]) * ((x >= 0) & (x <= size - 1)))
+    return _blend(corners, fractions), torch.stack(derivatives, 1)
+
+
+def transform(matrix: np.ndarray | Tensor, points: Tensor) -> Tensor:
+    """Apply a homogeneous matrix to (dims, ...) points.
+
+    Written without a matrix product, which autocast and TF32 would round to a few digits.
+    """
+    dims = points.shape[0]
+    columns = upload(matrix, points)[:dims].T.reshape(dims + 1, dims, *(1,) * (points.ndim - 1))
+    result = columns[dims]
+    for axis in range(dims):
+        result = torch.addcmul(result, columns[axis], points[axis])
+    return result
+
+
+def indices(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
+    """The (dims, *shape) coordinates of a grid's voxels, counted from ``start`` along the first axis."""
+    axes = [torch.arange(size, dtype=like.dtype, device=like.device) for size in shape]
+    return torch.stack(torch.meshgrid(axes[0] + start, *axes[1:], indexing="ij"))
+
+
+def _solve(displacement: Tensor, goal: Tensor) -> Tensor:
+    """The points that ``p + displacement(p)`` sends to ``goal``: Newton's method, halving steps that overshoot."""
+    identity = torch.eye(len(goal), dtype=goal.dtype, device=goal.device)
+    points, step, error = goal, torch.zeros_like(goal), torch.full_like(goal[0], math.inf)
+    for _ in range(_NEWTON_STEPS):
+        trial = points + step
+        shift, jacobian = slopes(displacement, trial)
+        miss = goal - trial - shift
+        newton = torch.linalg.solve_ex(jacobian.movedim((0, 1), (-2, -1)) + identity, miss.movedim(0, -1)[..., None])
+        # A short step is taken even if it does not help: it crosses the cell wall where the slope changes.
+        accept = (miss.square().sum(0) < error) | (step.abs().amax(0) < 0.01)
+        points, error = torch.where(accept, trial, points), torch.where(accept, miss.square().sum(0), error)
+        step = torch.where(accept, newton.result[..., 0].movedim(-1, 0).clamp(-2, 2), step / 2)
+        if step.abs().amax() < 1e-3:
+            break
+    return points + step
+
+
+def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:
+    """Send (dims, ...) points through ``mapping``."""
+    displacement = upload(mapping.displacement, points)
+    points = transform(mapping.before, points)
+    points = _solve(displacement, points) if mapping.inverted else points + sample(Source(displacement), points)
+    return transform(mapping.after, points)
+
+
+def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
+    """Where ``mapping`` sends each voxel of a grid: (dims, *shape)."""
+    return torch.cat([map_points(mapping, slab) for slab in _slabs(shape, mapping.displacement)], 1)
+
+
+def _slabs(shape: Sequence[int], like: Tensor) -> list[Tensor] | map[Tensor]:
+    planes = max(1, _SLAB_VOXELS.get(like.device.type, _ACCELERATOR_SLAB_VOXELS) // math.prod(shape[1:]))
+    return map(lambda at: indices((min(planes, shape[0] - at), *shape[1:]), like, at), range(0, shape[0], planes))
+
+
+def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
+    """Resample sources that share one grid; ``mapping`` sends the voxels of ``shape`` to theirs."""
+    parts = []
+    for slab in _slabs(shape, mapping.displacement):
+        points = map_points(mapping, slab)
+        parts.append([sample(source, points) for source in sources])
+    return [torch.cat(slabs, 1) for slabs in zip(*parts, strict=True)]
+
+
+@functools.cache
+def bernstein_terms(dims: int) -> np.ndarray:
+    """How a cell's Jacobian determinant is bounded: (coefficients, terms) weights, with rows that sum to one.
+
+    Inside a cell each column of the Jacobian is a convex mix of the cell's edges along that axis. A term picks one
+    edge an axis (first axis slowest); their determinants average to the Bernstein coefficients of the polynomial,
+    the least of which is a lower bound on it.
+    """
+    edges = list(itertools.product((0, 1), repeat=dims - 1))
+    degrees = [
+        tuple(np.sum([np.insert(edge, axis, 0) for axis, edge in enumerate(term)], axis=0))
+        for term in itertools.product(edges, repeat=dims)
+    ]
+    member = np.array([[degree == row for degree in degrees] for row in sorted(set(degrees))], dtype=np.float32)
+    return member / member.sum(1, keepdims=True)
+
+
+def folds(displacement: Tensor) -> Tensor:
+    """Whether ``p + displacement(p)`` may fold anywhere, between and beyond the lattice's points too."""
+    dims = displacement.shape[0]
+    padded = functional.pad(displacement[None], (1, 1) * dims, mode="replicate")[0]
+    cells = [size - 1 for size in padded.shape[1:]]
+    columns = []
+    for axis in range(dims):
+        edges = padded.diff(dim=axis + 1)
+        edges[axis] += 1
+        corners = itertools.product(*([0] if other == axis else [0, 1] for other in range(dims)))
+        windows = [edges[(slice(None), *(slice(o, o + n) for o, n in zip(at, cells, strict=True)))] for at in corners]
+        columns.append(torch.stack(windows).flatten(2))
+    if dims == 2:
+        normals = torch.stack([columns[1][:, 1], -columns[1][:, 0]], 1)
+    else:
+        normals = torch.linalg.cross(columns[1][:, None], columns[2][None], dim=2).flatten(0, 1)
+    terms = (columns[0][:, None] * normals[None]).sum(2).flatten(0, 1)
+    return ~((upload(bernstein_terms(dims), terms) @ terms).amin() >= MIN_JACOBIAN)

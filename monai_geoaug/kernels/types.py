@@ -1,0 +1,45 @@
+"""What the plain and the tuned kernels are both given."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Mode = Literal["bilinear", "nearest", "label"]
+Padding = Literal["border", "reflection"] | float
+
+MIN_JACOBIAN = 0.02
+"""A cell that may shrink below this share of its volume counts as folded."""
+
+
+class Source(NamedTuple):
+    """A (channels, *spatial) tensor and how to read it between and beyond its voxels.
+
+    A number as ``padding`` fills whatever lies more than half a voxel beyond the outermost voxel centres.
+    """
+
+    values: Tensor
+    mode: Mode = "bilinear"
+    padding: Padding = "border"
+
+
+class LatticeMap(NamedTuple):
+    """The map ``after(f(before(x)))``, where ``f(p) = p + displacement(p)``, or the inverse of that ``f``.
+
+    ``before`` and ``after`` are homogeneous matrices, to and from lattice indices. ``displacement`` is
+    (dims, *lattice), in cells: multilinear between lattice points, and constant along any axis beyond them.
+    """
+
+    before: np.ndarray
+    displacement: Tensor
+    after: np.ndarray
+    inverted: bool = False
+
+    def inverse(self) -> LatticeMap:
+        return LatticeMap(np.linalg.inv(self.after), self.displacement, np.linalg.inv(self.before), not self.inverted)
+
+    def between(self, first: np.ndarray, last: np.ndarray) -> LatticeMap:
+        """This map, with the affine ``first`` applied ahead of it and ``last`` behind it."""
+        return LatticeMap(self.before @ first, self.displacement, last @ self.after, self.inverted)

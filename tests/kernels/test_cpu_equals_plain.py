@@ -1,0 +1,118 @@
+"""Each tuned kernel against the reference."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from monai_geoaug.geometry.grid import homogeneous
+from monai_geoaug.kernels import LatticeMap, Source, cpu, plain
+
+SHAPES = [(9, 12, 7), (13, 10), (8, 1, 9)]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def scattered(shape, count=3000):
+    return (noise(len(shape), count, seed=1) * 0.6 + 0.5) * torch.tensor(shape)[:, None]
+
+
+def smooth_field(lattice, strength, seed=0):
+    coarse = noise(1, len(lattice), *(4,) * len(lattice), seed=seed) * strength
+    return functional.interpolate(coarse, lattice, mode="trilinear" if len(lattice) == 3 else "bilinear")[0]
+
+
+def mapping_for(dims, kind):
+    linear = np.diag([0.31, 0.27, 0.35][:dims])
+    if kind == "permuted":
+        linear = -linear[::-1]
+    if kind == "oblique":
+        linear = linear + 0.04 * np.random.default_rng(0).normal(size=(dims, dims))
+    before = homogeneous(linear, 9.0 if kind == "permuted" else -0.7)
+    return LatticeMap(
+        before, smooth_field((10, 11, 9)[:dims], 0.4), np.linalg.inv(before) + 0.001 * np.eye(dims + 1, k=1)
+    )
+
+
+@pytest.mark.parametrize("lattice", [(6, 7, 5), (8, 6)])
+def test_rates_and_their_gradient(lattice):
+    dims = len(lattice)
+    stencil = noise(dims, *lattice)
+    for axis in range(dims):
+        stencil[axis].movedim(axis, 0)[[0, -1]] = 0
+    results = []
+    for backend in (cpu, plain):
+        state = noise(2, 2, dims, *lattice, seed=1).requires_grad_()
+        velocity = noise(2, dims, *lattice, seed=2).requires_grad_()
+        out = backend.rates(state, velocity, stencil)
+        results.append((out, *torch.autograd.grad(out, (state, velocity), noise(*out.shape, seed=3))))
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("padding", ["border", "reflection", 7.0])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "label"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.uint8, torch.int64])
+def test_sample(shape, padding, mode, dtype):
+    values = (noise(2, *shape[::-1]).abs() * 2).round().to(dtype).permute(0, *range(len(shape), 0, -1))
+    source, points = Source(values, mode, padding), scattered(shape)
+    tuned, reference = cpu.sample(source, points), plain.sample(source, points)
+    assert tuned.dtype == reference.dtype == dtype
+    assert ((tuned.double() - reference.double()).abs() > 5e-3).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_slopes_and_the_gradient_of_sample(shape):
+    values, results = noise(2, *shape), []
+    for backend in (cpu, plain):
+        points = scattered(shape).requires_grad_()
+        (gradient,) = torch.autograd.grad(backend.sample(Source(values), points).square().sum(), points)
+        results.append((gradient, *backend.slopes(values, points.detach())))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(30, 41, 28), (33, 40)])
+@pytest.mark.parametrize("kind", ["parallel", "permuted", "oblique"])
+@pytest.mark.parametrize("inverted", [False, True])
+def test_maps(shape, kind, inverted):
+    mapping = mapping_for(len(shape), kind)._replace(inverted=inverted)
+    tolerance = {"atol": 0.02 if inverted else 1e-4, "rtol": 0}
+    torch.testing.assert_close(cpu.locate(mapping, shape), plain.locate(mapping, shape), **tolerance)
+    points = scattered(shape)
+    torch.testing.assert_close(cpu.map_points(mapping, points), plain.map_points(mapping, points), **tolerance)
+    sources = [Source(noise(2, *shape) / 5)]
+    torch.testing.assert_close(cpu.warp(mapping, shape, sources), plain.warp(mapping, shape, sources), **tolerance)
+
+
+def test_threads_do_not_change_the_result():
+    mapping, sources, threads = mapping_for(3, "parallel"), [Source(noise(1, 30, 30, 30))], torch.get_num_threads()
+    try:
+        results = []
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(cpu.warp(mapping, (80, 80, 80), sources)[0])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("lattice", [(7, 6, 8), (9, 8)])
+def test_fold_checks_agree_and_miss_no_fold(lattice):
+    verdicts = []
+    for seed in range(60):
+        field = noise(len(lattice), *lattice, seed=seed) * (0.05 + seed / 250)
+        verdicts.append(bool(cpu.folds(field)))
+        assert verdicts[-1] == bool(plain.folds(field))
+        slopes = plain.slopes(field, scattered(lattice, 20000))[1].permute(2, 0, 1)
+        assert verdicts[-1] or torch.linalg.det(slopes + torch.eye(len(lattice))).min() > 0
+    assert 5 < sum(verdicts) < 55
+
+
+@pytest.mark.parametrize("backend", [cpu, plain])
+def test_nan_is_a_fold_and_never_an_index(backend):
+    field = torch.zeros(3, 5, 5, 5)
+    field[1, 2, 2, 2] = torch.nan
+    assert backend.folds(field)
+    assert backend.sample(Source(noise(1, 4, 4, 4), "nearest", -1.0), torch.full((3, 1), torch.nan)) == -1
