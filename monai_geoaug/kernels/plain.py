@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -173,9 +173,9 @@ def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
     return torch.cat([map_points(mapping, slab) for slab in _slabs(shape, mapping.displacement)], 1)
 
 
-def _slabs(shape: Sequence[int], like: Tensor) -> list[Tensor] | map[Tensor]:
+def _slabs(shape: Sequence[int], like: Tensor) -> Iterator[Tensor]:
     planes = max(1, _SLAB_VOXELS.get(like.device.type, _ACCELERATOR_SLAB_VOXELS) // math.prod(shape[1:]))
-    return map(lambda at: indices((min(planes, shape[0] - at), *shape[1:]), like, at), range(0, shape[0], planes))
+    return (indices((min(planes, shape[0] - at), *shape[1:]), like, at) for at in range(0, shape[0], planes))
 
 
 def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
