@@ -1,0 +1,147 @@
+"""The scans of a fit, read one at a time."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.io import discovery, files
+from monai_geoaug.io.fingerprints import digest, file_chunks, group_name, identify, identify_source
+from monai_geoaug.io.headers import check_exists
+from monai_geoaug.io.preprocessing import Preprocessing
+from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
+
+
+class Cohort:
+    """A lazy sequence of ``Scan``s. It holds no voxels of its own: indexing reads the files each time.
+
+    Args:
+        data: a list of dictionaries, paths or channel-first images; a folder; a datalist file; or a MONAI dataset.
+        transform: deterministic preprocessing, with or without ``LoadImaged``. It replaces a dataset's own.
+        image_key: where a dictionary has its image.
+        label_key: where a dictionary has its segmentation, if it has one.
+        id_key: where every dictionary has a value that tells it from the others.
+        class_key: where every dictionary has its class. It may be ``label_key``.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        transform: Any = None,
+        image_key: str = "image",
+        label_key: str = "label",
+        id_key: str | None = None,
+        class_key: str | None = None,
+    ) -> None:
+        entries, own = discovery.unpack(data, image_key, label_key)
+        self._items = discovery.as_items(entries, image_key, label_key)
+        self._image_key, self._label_key = image_key, label_key
+        self._preprocess = Preprocessing(
+            own if transform is None else [transform],
+            (image_key, label_key),
+            of_dataset=transform is None,
+            given_dicts=isinstance(entries[0], Mapping),
+        )
+        # A dictionary transform may assemble the image from other keys.
+        if not (self._preprocess.steps and self._preprocess.on_dicts):
+            discovery.require(self._items, image_key, "image_key")
+        self._ids, self._groups = self._names_under(id_key, "id_key"), self._names_under(class_key, "class_key")
+        first: dict[str | None, int] = {}
+        for index, (item, scan_id) in enumerate(zip(self._items, self._ids, strict=True)):
+            if scan_id is not None and first.setdefault(scan_id, index) != index:
+                raise ValueError(
+                    f"{self.name(first[scan_id])} and {self.name(index)} have the same {id_key!r}, {scan_id!r}. "
+                    "id_key must be unique to each scan."
+                )
+            if class_key == label_key:
+                del item[label_key]
+            elif _is_class(item.get(label_key)):
+                raise ValueError(
+                    f"The {label_key!r} of {self.name(index)} is {item[label_key]!r}: a class, not a segmentation. "
+                    f"Pass class_key={label_key!r} to deform each scan within its class."
+                )
+            for path in self._paths(index, image_key) + self._paths(index, label_key):
+                check_exists(path)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Scan]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Scan:
+        name = self.name(index)
+        item = self._preprocess(self._items[index], name)
+        image = realised(item[self._image_key], name)
+        scan = scan_of(image, name)
+        if self._label_key in item:
+            label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
+            scan = labelled(scan, realised(item[self._label_key], label_name), label_name)
+        identities = self._given_identities(index)
+        if not self._paths(index, self._image_key):
+            # With no file to go by, a pipeline shows the voxels as preprocessing leaves them.
+            identities = tuple(dict.fromkeys((*identities, *identify(image))))
+        return replace(scan, identities=identities, group=self._groups[index])
+
+    def name(self, index: int) -> str:
+        """What messages call the scan: its path as typed, or its place in ``data``."""
+        return next(iter(self._paths(index, self._image_key)), f"data[{index}]")
+
+    def group(self, index: int) -> str | None:
+        return self._groups[index]
+
+    def identities(self, index: int) -> tuple[str, ...]:
+        """The scan's fingerprints. Only a preprocessed image that has no file must be loaded for them."""
+        if self._preprocess.steps and not self._paths(index, self._image_key):
+            return self[index].identities
+        return self._given_identities(index)
+
+    def digest(self, index: int) -> str:
+        """A hash of everything that the scan is made from, to key a cache with."""
+        keys = [key for key in (self._image_key, self._label_key) if key in self._items[index]]
+        if self._preprocess.steps or not all(self._paths(index, key) for key in keys):
+            # A transform's settings cannot be hashed reliably, but its result can.
+            return digest(_scan_chunks(self[index]))
+        return digest(self._file_chunks(index, keys))
+
+    def _file_chunks(self, index: int, keys: list[str]) -> Iterator[bytes]:
+        for key in keys:
+            yield b"|"
+            for path in self._paths(index, key):
+                for part in files.parts(path):
+                    yield from file_chunks(part)
+
+    def _given_identities(self, index: int) -> tuple[str, ...]:
+        image = self._items[index].get(self._image_key)
+        if isinstance(image, Image):
+            return tuple(identify(realised(image, self.name(index)), self._ids[index]))
+        return tuple(identify_source(next(iter(files.paths_in(image)), None), self._ids[index]))
+
+    def _paths(self, index: int, key: str) -> list[str]:
+        return files.paths_in(self._items[index].get(key))
+
+    def _names_under(self, key: str | None, argument: str) -> list[str | None]:
+        if key is None:
+            return [None] * len(self)
+        discovery.require(self._items, key, argument)
+        return [group_name(item[key]) for item in self._items]
+
+
+def _is_class(label: Any) -> bool:
+    if isinstance(label, str):
+        return not discovery.names_file(label)
+    if isinstance(label, list | tuple):
+        return all(map(_is_class, label))
+    return label.ndim <= 1 if isinstance(label, Image) else isinstance(label, numbers.Number | np.generic)
+
+
+def _scan_chunks(scan: Scan) -> Iterator[Any]:
+    for values, grid in ((scan.image, scan.grid), (scan.label, scan.label_grid)):
+        if values is not None and grid is not None:
+            yield from (b"%a" % (tuple(values.shape),), grid.voxel_to_world.tobytes(), values.numpy())

@@ -1,0 +1,90 @@
+"""What a path says about a scan: its format, its name, and the files that hold it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike
+
+NIFTI = (".nii", ".nii.gz")
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
+ITK_SINGLE = (".nrrd", ".mha", ".tif", ".tiff")
+DETACHED = (".mhd", ".nhdr", ".hdr")
+SCAN_SUFFIXES = (*NIFTI, *PICTURES, *ITK_SINGLE, *DETACHED, ".npy")
+
+_DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
+
+
+def suffix(path: PathLike) -> str:
+    """The format's suffix in lower case, or "" if it is none of ours. DICOM is told by content instead."""
+    name = os.fspath(path).lower()
+    return next((known for known in SCAN_SUFFIXES if name.endswith(known)), "")
+
+
+def stem(path: PathLike) -> str:
+    """The name of a scan's file or folder, without the format's suffix."""
+    name = Path(path).name
+    return name[: len(name) - len(suffix(name))]
+
+
+def paths_in(value: Any) -> list[str]:
+    """The paths in a value that is a path or a list of paths, as typed; none for any other value."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(path) for path in values] if all(isinstance(path, PathLike) for path in values) else []
+
+
+def visible(folder: PathLike) -> list[Path]:
+    """A folder's entries in order of name, without the hidden ones that archives carry."""
+    return [Path(folder, name) for name in sorted(os.listdir(folder)) if not name.startswith((".", "__MACOSX"))]
+
+
+def head(path: PathLike, size: int) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def is_dicom(path: Path) -> bool:
+    if suffix(path) or path.name == "DICOMDIR" or not path.is_file():
+        return False
+    return path.suffix.lower() == ".dcm" or head(path, 132)[128:] == b"DICM"
+
+
+def parts(path: PathLike) -> list[Path]:
+    """Every file that holds the scan: a folder's slices, a detached header and its data, or just the file."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return [entry for entry in visible(path) if not suffix(entry) and entry.is_file()]
+    if path.suffix == ".img":
+        return parts(path.with_suffix(".hdr"))
+    if suffix(path) == ".hdr":
+        names = [f"{stem(path)}.img", f"{stem(path)}.img.gz"]
+    elif suffix(path) in DETACHED:
+        names = [os.fsdecode(name) for name in _DATA_FILE.findall(path.read_bytes())]
+    else:
+        names = []
+    return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
+
+
+def root_cause(error: BaseException) -> str:
+    """The message beneath MONAI's wrappers, without the source location that ITK puts first."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return " ".join(str(error).rpartition("ERROR:")[2].split()).rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Name the file in whatever goes wrong: each library has exceptions of its own for a damaged one."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"Cannot read {path}: {root_cause(error)}. Replace the file, or leave this scan out."
+        ) from error

@@ -1,0 +1,140 @@
+"""Digests by which an image in a pipeline is recognised as a scan that was in a fit.
+
+Model files store these digests, so a change in how they are computed is a change of the model format.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_geoaug.geometry.images import Image, voxels
+from monai_geoaug.io import files
+
+_BLOCK, _BLOCKS, _SMALL_FILE = 4096, 16, 2**18
+_SAMPLES, _SMALL_IMAGE = 4096, 2**14
+_FILES_SAMPLED = 3
+_REMEMBERED = 2**16
+# Samples with fewer distinct values than this may be mere background, which different scans share.
+_VARIED = 32
+
+_Version = tuple[int, int, int, int]
+
+
+def group_name(value: Any) -> str:
+    """A class or an id as text, so that 3, 3.0, ``np.int64(3)``, ``tensor([3])`` and "3" agree."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return ",".join(map(group_name, value))
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return str(int(value))
+    if isinstance(value, float):
+        return f"{value:.7g}"  # A pipeline may have turned it into float32.
+    return os.fsdecode(value) if isinstance(value, bytes) else str(value)
+
+
+def identify(image: Image, scan_id: Any = None) -> Iterator[str]:
+    """Yield the image's fingerprints, cheapest first: of its id, of the file it came from, and of its voxels."""
+    yield from identify_source(image.meta.get("filename_or_obj") if isinstance(image, MetaTensor) else None, scan_id)
+    if isinstance(image, np.ndarray) or image.device.type == "cpu":
+        yield _of_voxels(image)
+
+
+def identify_source(path: Any, scan_id: Any = None) -> Iterator[str]:
+    """The fingerprints that need no voxels."""
+    if scan_id is not None:
+        yield digest([b"id", os.fsencode(group_name(scan_id))])
+    if isinstance(path, files.PathLike):
+        try:
+            found = _of_path(os.path.expanduser(path))
+        except OSError:
+            return
+        yield found
+
+
+def digest(chunks: Iterable[Any]) -> str:
+    """128 bits of the SHA-256 of some buffers, in hex."""
+    state = hashlib.sha256()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.hexdigest()[:32]
+
+
+def file_chunks(path: files.PathLike) -> Iterator[bytes]:
+    """A file's length, then all its bytes."""
+    yield b"%d:" % os.path.getsize(path)
+    with open(path, "rb") as file:
+        yield from iter(functools.partial(file.read, 2**20), b"")
+
+
+@functools.lru_cache(64)
+def _spread(length: int, count: int) -> np.ndarray:
+    """Positions in golden-ratio steps. An even stride can fall in step with the rows and see only their margins."""
+    step = int(length * 0.6180339887498949) | 1
+    return np.sort((length // 2 + np.arange(count, dtype=np.int64) * step) % length)
+
+
+def _of_voxels(image: Image) -> str:
+    if isinstance(image, Tensor):
+        values = voxels(image).detach()
+        array = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    else:
+        array = image
+    sampled = array.flat[_spread(array.size, _SAMPLES)] if array.size > _SMALL_IMAGE else None
+    if sampled is None or len(np.unique(sampled.astype("<f4"))) < _VARIED:
+        sampled = array
+    return digest([b"voxels%a" % (array.shape,), _placement(image), np.ascontiguousarray(sampled, "<f4")])
+
+
+def _placement(image: Image) -> bytes:
+    """The same voxels elsewhere in the world are another scan: where a scan lies in a model is stored in mm."""
+    if not isinstance(image, MetaTensor):
+        return b""
+    affine = image.affine.numpy(force=True).astype("<f4") + 0.0  # Adding zero turns -0.0 into 0.0.
+    return b"" if np.array_equal(affine, np.eye(len(affine))) else affine.tobytes()
+
+
+def _version(status: os.stat_result) -> _Version:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _of_path(path: str) -> str:
+    status = os.stat(path)
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise OSError(f"{path} is neither a file nor a folder.")
+    count, sampled = _sampled_parts(path, _version(status))
+    return digest([b"files%d:" % count, *(_of_file(part, _version(os.stat(part))) for part in sampled)])
+
+
+@functools.lru_cache(_REMEMBERED)
+def _sampled_parts(path: str, version: _Version) -> tuple[int, tuple[str, ...]]:
+    parts = files.parts(path)
+    if not parts:
+        raise FileNotFoundError(f"{path} holds no files.")
+    chosen = {(len(parts) - 1) * n // (_FILES_SAMPLED - 1) for n in range(_FILES_SAMPLED)}
+    return len(parts), tuple(str(parts[n]) for n in sorted(chosen))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _of_file(path: str, version: _Version) -> bytes:
+    size = version[0]
+    if size > _SMALL_FILE:
+        blocks = []
+        with open(path, "rb", buffering=0) as file:
+            # The first block holds the geometry, and the last a compressed file's checksum of everything.
+            for start in (0, *_spread(size - _BLOCK, _BLOCKS - 2), size - _BLOCK):
+                file.seek(start)
+                blocks.append(file.read(_BLOCK))
+        if sum(len(set(block)) >= _VARIED for block in blocks[1:]) >= 3:
+            return digest([b"%d:" % size, *blocks]).encode()
+    return digest(file_chunks(path)).encode()

@@ -1,0 +1,37 @@
+"""Reduce any form of segmentation to one integer class a voxel."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_MODULUS = 1_000_000_007  # A prime that leaves room to add two residues in int32.
+
+
+def class_map(label: np.ndarray) -> np.ndarray:
+    """The (*spatial) int32 classes of a (channels, *spatial) segmentation, with background 0.
+
+    One channel keeps its values, rounded, which also thresholds a soft mask. With C channels, each is a mask:
+
+    - a voxel in channel c alone is class c, so a one-hot label gives back its indices;
+    - channel 0 alone is class 0 if that channel is the background, and class C if it is a structure;
+    - a voxel in several channels is C + 1 + the sum of their 2^c.
+
+    A number thus never depends on which classes a scan happens to have.
+    """
+    if len(label) == 1:
+        return (np.rint(label[0]) if label.dtype.kind == "f" else label[0]).astype(np.int32)
+    alone, combination, count = np.zeros((3, *label.shape[1:]), np.int32)
+    for channel in range(len(label) - 1, -1, -1):
+        mask = label[channel] > 0.5
+        # A mask that covers everything, such as a picture's alpha, separates nothing.
+        if mask.all() or (channel == 0 and _is_background(mask, count > 0)):
+            continue
+        alone[mask] = channel or len(label)
+        combination[mask] = (combination[mask] + pow(2, channel, _MODULUS)) % _MODULUS
+        count += mask
+    return np.where(count > 1, combination + (len(label) + 1), alone)
+
+
+def _is_background(mask: np.ndarray, others: np.ndarray) -> bool:
+    """Whether a mask avoids the others and fills most of what they leave. Padding may keep it from filling all."""
+    return not (mask & others).any() and 2 * np.count_nonzero(mask) > others.size - np.count_nonzero(others)
