@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,8 @@ from monai_geoaug.io import files
 if TYPE_CHECKING:
     import SimpleITK
 
-_SOP_CLASS = "0008|0016"
+_STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1[.\d]+")
+_META_BYTES = 256
 _UNEVENNESS = 0.1  # Of the usual gap: far above the rounding of positions, far below one missing slice.
 
 
@@ -42,7 +44,7 @@ def checked_slices(folder: str) -> list[SimpleITK.ImageFileReader]:
     if len(series) != 1:
         raise ValueError(f"it holds {len(series)} readable DICOM series, and a scan's folder must hold exactly one")
     slices = [itk_header(path) for path in series[0]]
-    _check_none_skipped(folder, slices)
+    _check_none_skipped(folder, series[0])
     gaps = np.linalg.norm(np.diff([header.GetOrigin() for header in slices], axis=0), axis=1)
     if len(gaps):
         usual = np.sort(gaps)[(len(gaps) - 1) // 2]
@@ -56,11 +58,12 @@ def checked_slices(folder: str) -> list[SimpleITK.ImageFileReader]:
     return slices
 
 
-def _check_none_skipped(folder: str, slices: list[SimpleITK.ImageFileReader]) -> None:
+def _check_none_skipped(folder: str, series: list[str]) -> None:
     """GDCM skips a slice that it cannot parse, which leaves no gap at either end of the series."""
-    listed = {Path(header.GetFileName()).name for header in slices}
-    kind = slices[0].GetMetaData(_SOP_CLASS).strip("\0 ").encode()
+    listed, kind = {Path(path).name for path in series}, _STORAGE_CLASS.search(files.head(series[0], _META_BYTES))
     for path in files.parts(folder):
-        # Reports and structure sets often lie beside the slices, and state another class.
-        if path.name not in listed and kind in files.head(path, 512):
-            raise ValueError(f"its slice {path.name} is truncated or damaged")
+        if path.name not in listed:
+            start = files.head(path, _META_BYTES)
+            # Reports and structure sets often lie beside the slices, and state another class.
+            if not start.strip(b"\0") or (kind and kind[0] in _STORAGE_CLASS.findall(start)):
+                raise ValueError(f"its slice {path.name} is truncated or damaged")

@@ -72,7 +72,7 @@ def parts(path: PathLike) -> list[Path]:
 
 def root_cause(error: BaseException) -> str:
     """The message beneath MONAI's wrappers, without the source location that ITK puts first."""
-    while error.__cause__ is not None:
+    while isinstance(error, RuntimeError) and error.__cause__ is not None:
         error = error.__cause__
     return " ".join(str(error).rpartition("ERROR:")[2].split()).rstrip(".") or type(error).__name__
 

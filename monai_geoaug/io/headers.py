@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import nibabel
@@ -39,7 +40,7 @@ def check_file(path: str) -> None:
         elif suffix in files.PICTURES:
             with PILReader().read(location) as picture:  # type: ignore[union-attr]
                 _check_shape(picture.size)
-        elif suffix or files.is_dicom(files.parts(location)[0]):
+        elif suffix or files.is_dicom(Path(location)):
             _check_itk(location)
 
 

@@ -34,4 +34,4 @@ def class_map(label: np.ndarray) -> np.ndarray:
 
 def _is_background(mask: np.ndarray, others: np.ndarray) -> bool:
     """Whether a mask avoids the others and fills most of what they leave. Padding may keep it from filling all."""
-    return not (mask & others).any() and 2 * np.count_nonzero(mask) > others.size - np.count_nonzero(others)
+    return bool(not (mask & others).any() and 2 * np.count_nonzero(mask) > np.count_nonzero(~others))

@@ -1,4 +1,4 @@
-"""Load a cohort's item through the deterministic start of the user's pipeline."""
+"""Send a cohort's item through the deterministic start of the user's pipeline."""
 
 from __future__ import annotations
 
@@ -60,13 +60,14 @@ class Preprocessing:
         self.lazy, self.overrides = outer.lazy, outer.overrides
 
     def __call__(self, item: dict, name: str) -> dict:
-        """``item`` with its image and label in memory and preprocessed."""
+        """``item`` after the steps. A file that no step needs stays a path."""
+        if not self.steps:
+            return item
+        image_key, label_key = self.keys
+        steps = self.steps if label_key in item else [_sparing(step, label_key) for step in self.steps]
         with _tracking_metadata():
-            item = item | {key: self._prepared(item[key], key) for key in self.keys if key in item}
-            if not self.steps:
-                return item
-            image_key, label_key = self.keys
-            steps = self.steps if label_key in item else [_sparing(step, label_key) for step in self.steps]
+            seen = self.keys if self.on_dicts else [image_key]
+            item = item | {key: self._prepared(item[key], key) for key in seen if key in item}
             given = item if self.on_dicts else item[image_key]
             try:
                 result = execute_compose(given, steps, map_items=False, lazy=self.lazy, overrides=self.overrides)
@@ -81,8 +82,6 @@ class Preprocessing:
     def _prepared(self, value: Any, key: str) -> Any:
         """What the steps expect under a key: a path, an image as ``LoadImaged`` leaves it, or one channel-first."""
         paths = files.paths_in(value)
-        if not (self.steps and (self.on_dicts or key == self.keys[0])):
-            return read_image(paths) if paths else value
         if not paths:
             return copy.deepcopy(value)  # Some transforms work in place.
         if self.of_dataset or self._has(key, LoadImage, LoadImaged):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,13 @@ def _decode_with_itk(path: str) -> tuple[np.ndarray, dict]:
     import SimpleITK
 
     slices = dicom.series_in(path)[0] if os.path.isdir(path) else [path]
-    image = SimpleITK.ReadImage(slices if len(slices) > 1 else slices[0])
+    try:
+        image = SimpleITK.ReadImage(slices if len(slices) > 1 else slices[0])
+    except RuntimeError:
+        if not (files.suffix(path) or files.is_dicom(Path(slices[0]))):
+            raise ValueError(f"it is neither DICOM nor one of {', '.join(files.SCAN_SUFFIXES)}") from None
+        # The header has been read already, and ITK reports short data as "No such file or directory".
+        raise ValueError("its voxel data is missing, truncated or damaged") from None
     array, rank = SimpleITK.GetArrayFromImage(image).T, image.GetDimension()
     if array.ndim > rank:
         array = np.moveaxis(array, 0, -1)

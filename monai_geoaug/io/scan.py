@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,7 +46,7 @@ class Scan:
     has_geometry: bool = True
 
     def channel(self, channel: int | None = None) -> Tensor:
-        """The (*spatial) intensities to register. ``None`` is a colour picture's brightness, and otherwise channel 0."""
+        """The (*spatial) intensities to register. ``None`` is a colour picture's brightness, or else channel 0."""
         count = len(self.image)
         if channel is None and self.grid.dims == 2 and count in (3, 4):
             return self.image[:3].mean(0)
@@ -70,10 +71,12 @@ def as_scan(image: Any, name: str = "the image") -> Scan:
 
 def realised(image: Any, name: str) -> Image:
     """An image in memory, on the CPU and with its lazy operations applied."""
+    if files.paths_in(image):
+        return read_image(image)
     if not isinstance(image, Image):
         raise TypeError(f"Expected {name} to be a path, a tensor or an array, not {type(image).__name__}.")
     if isinstance(image, MetaTensor) and image.pending_operations:
-        image = apply_pending_transforms(image, None)
+        image = apply_pending_transforms(copy.deepcopy(image), None)  # It empties the queue of the image it is given.
     if isinstance(image, np.ndarray) or image.device.type == "cpu":
         return image
     values = voxels(image).cpu()
@@ -82,7 +85,7 @@ def realised(image: Any, name: str) -> Image:
 
 def scan_of(image: Image, name: str) -> Scan:
     grid = _grid_of(image, name).flattened()
-    values = in_dims(voxels(image).detach(), grid).to(torch.float32).contiguous()
+    values = in_dims(voxels(image).detach(), grid).float().contiguous()
     # NaN propagates to both extremes, so one pass finds both faults.
     ranges = [tuple(map(float, torch.aminmax(channel))) for channel in values]
     if not all(math.isfinite(low) and math.isfinite(high) for low, high in ranges):
