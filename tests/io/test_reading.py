@@ -93,8 +93,8 @@ def test_itk_formats_keep_the_world(itk_file, noise, oblique, name):
 def test_mha_reads_as_monai_reads_it(tmp_path, itk_file, noise):
     pytest.importorskip("itk")
     assert_reads_as_monai(itk_file("a.mha"))
-    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise(9, 8, 3, dtype="uint8"), True), tmp_path / "colour.mha")
-    assert_reads_as_monai(tmp_path / "colour.mha")
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise(9, 8, 3, dtype="float32"), True), tmp_path / "b.mha")
+    assert_reads_as_monai(tmp_path / "b.mha")
 
 
 @pytest.mark.parametrize(("mode", "name"), [("L", "a.png"), ("P", "a.png"), ("RGBA", "a.png"), ("RGB", "a.JPG")])
