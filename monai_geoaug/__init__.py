@@ -1,0 +1,41 @@
+"""Learned, invertible, fold-free deformation augmentation for MONAI."""
+
+from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
+from monai_geoaug.models import GeodesicSubspace, Model, PlacementError, RandomGeodesics, Tie, load_model
+from monai_geoaug.registration import RegistrationSettings, register
+from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
+from monai_geoaug.transforms.batch import RandGeodesicBatchD, RandGeodesicBatchd, RandGeodesicBatchDict
+from monai_geoaug.transforms.crop import RandGeodesicCropD, RandGeodesicCropd, RandGeodesicCropDict
+from monai_geoaug.transforms.deform import (
+    RandGeodesicDeform,
+    RandGeodesicDeformD,
+    RandGeodesicDeformd,
+    RandGeodesicDeformDict,
+)
+
+__all__ = [
+    "Deformation",
+    "GaussianMetric",
+    "GeodesicAlignD",
+    "GeodesicAlignDict",
+    "GeodesicAlignd",
+    "GeodesicSubspace",
+    "Model",
+    "PlacementError",
+    "RandGeodesicBatchD",
+    "RandGeodesicBatchDict",
+    "RandGeodesicBatchd",
+    "RandGeodesicCropD",
+    "RandGeodesicCropDict",
+    "RandGeodesicCropd",
+    "RandGeodesicDeform",
+    "RandGeodesicDeformD",
+    "RandGeodesicDeformDict",
+    "RandGeodesicDeformd",
+    "RandomGeodesics",
+    "RegistrationSettings",
+    "SobolevMetric",
+    "Tie",
+    "load_model",
+    "register",
+]

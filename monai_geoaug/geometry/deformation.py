@@ -53,9 +53,10 @@ class Deformation:
     target: Grid
 
     @classmethod
-    def identity(cls, grid: Grid) -> Deformation:
-        world = np.eye(grid.dims + 1)
-        return cls(LatticeMap(world, torch.zeros(grid.dims, *(1,) * grid.dims, dtype=torch.float32), world), grid, grid)
+    def affine(cls, grid: Grid, motion: np.ndarray | None = None) -> Deformation:
+        """The deformation that moves the anatomy by a world affine alone, or not at all."""
+        world, nothing = np.eye(grid.dims + 1), torch.zeros(grid.dims, *(1,) * grid.dims, dtype=torch.float32)
+        return cls(LatticeMap(world, nothing, world if motion is None else np.linalg.inv(motion)), grid, grid)
 
     def __call__(self, image: Image, mode: str = "bilinear", padding_mode: str | float = "border") -> Any:
         """Warp a (channels, *spatial) image, keeping its type, dtype and device.
@@ -70,8 +71,7 @@ class Deformation:
         onto = grid if self.target is self.source else self.target
         values = images.shaped_like(self.resample([Resampling(source, grid, onto)])[0], image)
         if isinstance(image, MetaTensor):
-            regrid = None if onto is grid else grid.world_to_voxel @ onto.voxel_to_world
-            return images.with_metadata(values, image, regrid)
+            return images.with_metadata(values, image, grid.indices_of(onto))
         return values if isinstance(image, Tensor) else values.numpy()
 
     def _grid_of(self, image: Image) -> Grid:
@@ -176,5 +176,17 @@ class Deformation:
     def __deepcopy__(self, memo: dict[int, Any]) -> Deformation:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As an array: a tensor sent from a loader worker would hold a file descriptor for as long as it lives.
+        return _unpickled, (
+            self.pull._replace(displacement=self.pull.displacement.numpy(force=True)),
+            self.source,
+            self.target,
+        )  # type: ignore[arg-type]
+
     def __repr__(self) -> str:
         return f"Deformation(from {self.source.shape} to {self.target.shape})"
+
+
+def _unpickled(pull: Any, source: Grid, target: Grid) -> Deformation:
+    return Deformation(pull._replace(displacement=torch.from_numpy(pull.displacement)), source, target)

@@ -57,7 +57,14 @@ class Grid:
     @classmethod
     def from_affine(cls, shape: Sequence[int], affine: Any, space: str = "RAS") -> Grid:
         """The grid of an image with this spatial shape and MONAI affine, which may be 4x4 for a 2D image too."""
-        shape, matrix = tuple(map(int, shape)), np.array(_on_host(affine), dtype=np.float64)
+        matrix = np.asarray(_on_host(affine), dtype=np.float64)
+        return cls._parsed(tuple(map(int, shape)), matrix.tobytes(), matrix.shape, str(space))
+
+    @classmethod
+    @functools.lru_cache(maxsize=4096)
+    def _parsed(cls, shape: tuple[int, ...], affine: bytes, sides: tuple[int, ...], space: str) -> Grid:
+        """Remembered, since checking and inverting an affine takes as long as warping a small image."""
+        matrix = np.frombuffer(affine).reshape(sides).copy()
         if len(shape) not in (2, 3) or min(shape) < 1:
             raise ValueError(
                 f"Expected a 2D or 3D image with its channels first, but its spatial shape would be {shape}. "
@@ -67,6 +74,8 @@ class Grid:
             raise ValueError(f"An affine of shape {matrix.shape} does not describe one image of shape {shape}.")
         if space == "LPS":
             matrix[:2] *= -1
+        elif space == "left-anterior-superior":  # MONAI's NRRD reader converts only LPS.
+            matrix[0] *= -1
         if len(shape) == 2 and len(matrix) > 3:
             matrix = _in_plane(matrix[:3, :2], matrix[:3, -1])
         elif len(matrix) > 4:
@@ -80,7 +89,8 @@ class Grid:
         """The grid of a (channels, *spatial) image. Without metadata, world coordinates are voxel indices."""
         if not isinstance(image, MetaTensor):
             return cls.from_affine(image.shape[1:], np.eye(4))
-        return cls.from_affine(image.as_tensor().shape[1:], image.affine, image.meta.get("space", "RAS"))
+        affine = image.meta["affine"] if "affine" in image.meta else image.affine
+        return cls.from_affine(image.as_tensor().shape[1:], affine, image.meta.get("space", "RAS"))
 
     @classmethod
     def box(cls, centre: np.ndarray, edges: np.ndarray, shape: Sequence[int]) -> Grid:
@@ -132,6 +142,15 @@ class Grid:
         """The same field of view with voxels of about ``spacing`` mm, and at least ``least`` along each axis."""
         return self.resized(np.maximum(np.rint(self.extent / spacing), least).astype(int))
 
+    def spanned(self, spacing: float) -> Grid:
+        """A grid with voxels of about ``spacing`` mm whose outermost centres lie on the faces of this one."""
+        cells = np.maximum(np.rint(self.extent / spacing), 1)
+        return Grid.box(self.centre, self.edges * (cells + 1) / cells, (cells + 1).astype(int).tolist())
+
+    def squared(self) -> Grid:
+        """This grid with its axes at right angles, as a lattice needs them; a tilted gantry shears a scan's."""
+        return Grid.box(self.centre, nearest_orthogonal(self.edges / self.extent) * self.extent, self.shape)
+
     def window(self, start: Sequence[float] | np.ndarray, shape: Sequence[int] | np.ndarray) -> Grid:
         """The grid of a crop or pad whose first voxel is this grid's voxel ``start``."""
         return Grid(tuple(map(int, shape)), self.voxel_to_world @ homogeneous(np.eye(self.dims), np.asarray(start)))
@@ -155,6 +174,17 @@ class Grid:
         matrix = _in_plane(self.voxel_to_world[:3, axes], self.voxel_to_world[:3, 3])
         return Grid(tuple(self.shape[axis] for axis in axes), matrix)
 
+    def indices_of(self, other: Grid) -> np.ndarray | None:
+        """The affine from the other grid's voxel indices to this one's; None if it is this very grid."""
+        return None if other is self else self.world_to_voxel @ other.voxel_to_world
+
+    def overlaps(self, other: Grid) -> bool:
+        """Whether the two fields of view meet, judged along the axes of ``other``."""
+        if self.shape == other.shape and self.matches(other):
+            return True
+        inside = moved(other.world_to_voxel, self.corners)
+        return bool((inside.max(0) >= -1).all() and (inside.min(0) <= other.shape).all())
+
     def matches(self, other: Grid) -> bool:
         """Whether the two grids' voxels coincide, but for the rounding in a file's header."""
         if self.shape != other.shape:
@@ -165,4 +195,4 @@ class Grid:
 
 
 def _on_host(affine: Any) -> Any:
-    return affine.detach().cpu().numpy() if isinstance(affine, Tensor) else affine
+    return affine.numpy(force=True) if isinstance(affine, Tensor) else affine

@@ -56,10 +56,13 @@ def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
     return Source(values, mode, padding)
 
 
-def with_metadata(values: Tensor, like: MetaTensor, regrid: np.ndarray | None = None) -> MetaTensor:
+def with_metadata(
+    values: Tensor, like: MetaTensor, regrid: np.ndarray | None = None, *, pending: bool = False
+) -> MetaTensor:
     """``values`` with a copy of the metadata and history of ``like``.
 
-    ``regrid`` sends the voxel indices of ``values`` to those of ``like``, where their grids differ.
+    ``regrid`` sends the voxel indices of ``values`` to those of ``like``, where their grids differ. Lazy operations
+    are copied only if ``pending``.
     """
     # MetaTensor's own constructor and copy take longer than warping a small scan.
     result = values.as_subclass(MetaTensor)
@@ -67,6 +70,8 @@ def with_metadata(values: Tensor, like: MetaTensor, regrid: np.ndarray | None = 
     result.meta = {key: item.clone() if isinstance(item, Tensor) else item for key, item in like.meta.items()}
     result.applied_operations = list(like.applied_operations)
     result.clear_pending_operations()
+    for operation in like.pending_operations if pending else ():
+        result.push_pending_operation(operation)
     if regrid is not None:
         affine, axes = like.affine, [axis for axis, size in enumerate(values.shape[1:]) if size > 1]
         axes = [*(axes if len(axes) == len(regrid) - 1 else range(len(regrid) - 1)), -1]

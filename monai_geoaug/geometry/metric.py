@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ import numpy as np
 class GaussianMetric:
     """The kernel is a weighted sum of Gaussians (Shen et al., section 4.1)."""
 
-    sigmas: tuple[float, ...] = (0.02, 0.04, 0.08, 0.16)
-    weights: tuple[float, ...] = (0.1, 0.2, 0.3, 0.4)
+    sigmas: tuple[float, ...] = (0.025, 0.05, 0.1, 0.2)
+    weights: tuple[float, ...] = (0.04, 0.26, 0.4, 0.3)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sigmas", tuple(self.sigmas))
@@ -40,3 +41,13 @@ class SobolevMetric:
 
 
 Metric = GaussianMetric | SobolevMetric
+_KINDS: dict[str, type[Metric]] = {"gaussian": GaussianMetric, "sobolev": SobolevMetric}
+
+
+def metric_config(metric: Metric) -> dict[str, Any]:
+    """The metric as JSON holds it."""
+    return {"kind": next(name for name, kind in _KINDS.items() if isinstance(metric, kind)), **asdict(metric)}
+
+
+def metric_from(config: dict[str, Any]) -> Metric:
+    return _KINDS[config["kind"]](**{name: value for name, value in config.items() if name != "kind"})

@@ -93,6 +93,18 @@ class Cohort:
         """What messages call the scan: its path as typed, or its place in ``data``."""
         return next(iter(self._paths(index, self._image_key)), f"data[{index}]")
 
+    @property
+    def preprocessed(self) -> bool:
+        """Whether a transform stands between the data and the scans."""
+        return bool(self._preprocess.steps)
+
+    def in_memory(self, index: int) -> bool:
+        return isinstance(self._items[index].get(self._image_key), Image)
+
+    def label_identity(self, index: int) -> str | None:
+        """The fingerprint of the scan's label file, if it has one."""
+        return next(identify_source(next(iter(self._paths(index, self._label_key)), None)), None)
+
     def group(self, index: int) -> str | None:
         return self._groups[index]
 

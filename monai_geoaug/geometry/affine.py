@@ -1,0 +1,34 @@
+"""Linear maps, and the logarithms in which they are averaged and mixed."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+
+def rotation(angles: np.ndarray, dims: int) -> np.ndarray:
+    """The product of turns about x, y and z by three angles in radians, as in MONAI. In 2D only the first counts."""
+    result = np.eye(dims)
+    for angle, (i, j) in zip(angles, [(0, 1)] if dims == 2 else [(1, 2), (2, 0), (0, 1)], strict=False):
+        turn = np.eye(dims)
+        turn[i, i] = turn[j, j] = math.cos(angle)
+        turn[i, j], turn[j, i] = -math.sin(angle), math.sin(angle)
+        result = result @ turn
+    return result
+
+
+def log(linear: np.ndarray) -> np.ndarray:
+    """The matrix logarithm of a linear map that turns by less than half a circle."""
+    values, vectors = np.linalg.eig(linear)
+    return ((vectors * np.log(values.astype(complex))) @ np.linalg.inv(vectors)).real
+
+
+def exp(logarithm: np.ndarray) -> np.ndarray:
+    return torch.linalg.matrix_exp(torch.from_numpy(logarithm)).numpy()
+
+
+def stretches(linear: np.ndarray) -> np.ndarray:
+    """The factors by which a linear map scales along its principal axes."""
+    return np.linalg.svd(linear, compute_uv=False)

@@ -1,0 +1,10 @@
+"""Distributions of deformations, and how scans are tied to them."""
+
+from monai_geoaug.models.base import Model
+from monai_geoaug.models.loading import load_model
+from monai_geoaug.models.placement import PlacementError
+from monai_geoaug.models.random import RandomGeodesics
+from monai_geoaug.models.subspace import GeodesicSubspace
+from monai_geoaug.models.tie import Tie
+
+__all__ = ["GeodesicSubspace", "Model", "PlacementError", "RandomGeodesics", "Tie", "load_model"]

@@ -1,0 +1,187 @@
+"""What every model of deformations offers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.geometry import Deformation, Grid
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.io import read_image
+from monai_geoaug.models import placement, storage
+from monai_geoaug.models.placement import PlacementError
+from monai_geoaug.models.route import FoldCount, Request, Route, realise
+from monai_geoaug.models.storage import State
+from monai_geoaug.models.tie import Tie
+
+Check = tuple[Tensor, Callable[[Tensor], None]]
+
+
+class Placed(NamedTuple):
+    """A tied image's grid, which holds only if ``checks`` pass: hand them to ``realise``."""
+
+    tie: Tie
+    grid: Grid
+    checks: list[Check]
+
+    def confirm(self, fetched: Sequence[Tensor] | None = None) -> None:
+        """Run the checks now, on their tensors as already fetched from the device if they have been."""
+        for n, (points, check) in enumerate(self.checks):
+            check(points if fetched is None else fetched[n])
+
+
+def check_draw_options(t_range: Sequence[float] | None, num_targets: int | None) -> None:
+    pair = isinstance(t_range, Sequence | np.ndarray) and len(t_range) == 2
+    if t_range is not None and not (pair and all(map(math.isfinite, t_range)) and t_range[0] <= t_range[1]):
+        raise ValueError(f"t_range must be a finite (low, high) pair, such as (-1, 2), not {t_range!r}.")
+    if num_targets is not None and not (isinstance(num_targets, numbers.Integral) and num_targets >= 1):
+        raise ValueError(f"num_targets must be a whole number from 1 up, not {num_targets!r}.")
+
+
+def loaded(image: Any) -> Image:
+    return read_image(image) if isinstance(image, str | os.PathLike) else image
+
+
+class Model(ABC):
+    """An immutable distribution of deformations. Copies of a transform, and threads, share one."""
+
+    kind: ClassVar[str]
+    """The name under which its files are opened."""
+    t_range: ClassVar[tuple[float, float]] = (-1.0, 2.0)
+    num_targets: ClassVar[int] = 2
+    dims: int | None = None
+    id_key: str | None = None
+    class_key: str | None = None
+
+    @abstractmethod
+    def state(self) -> State:
+        """All that a file must hold."""
+
+    @classmethod
+    @abstractmethod
+    def from_state(cls, state: State) -> Model: ...
+
+    @abstractmethod
+    def look_up(self, image: Image, scan_id: Any = None) -> Tie | None:
+        """The image's tie if it needs no registration."""
+
+    @abstractmethod
+    def tie(
+        self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
+    ) -> Tie:
+        """Where a scan lies in this model: a look-up for one that was in the fit, a registration for any other.
+
+        Args:
+            image: a path or a channel-first MetaTensor.
+            scan_id: its value under the fit's ``id_key``.
+            group: its class, for a model fitted with ``class_key``. Without it the most similar template is chosen.
+            device: where to register.
+            blind: use nothing that came from the scan's labels or class, even if it was in the fit.
+        """
+
+    @abstractmethod
+    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route: ...
+
+    def trusts_affine(self, tie: Tie) -> bool:
+        """Whether this scan was fitted as a MetaTensor that no file vouched for either."""
+        return False
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Sixteen hex digits that identify the model's content. Saving and loading keep them."""
+        return storage.checksum(self.kind, self.state())[:16]
+
+    @functools.cached_property
+    def folds(self) -> FoldCount:
+        """How often draws had to be refined or shortened so as not to fold."""
+        return FoldCount()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one safetensors file, atomically."""
+        storage.write(path, self.kind, self.state())
+
+    def own(self, tie: Tie | Tensor | np.ndarray) -> Tie:
+        """``tie``, unpacked if need be, once it is known to belong to this model."""
+        tie = tie if isinstance(tie, Tie) else Tie.from_tensor(tie)
+        if tie.model != self.fingerprint:
+            raise PlacementError(
+                "The scan was tied to another model. Give GeodesicAlignd the same model as this step, and clear "
+                "any PersistentDataset cache made with an earlier one."
+            )
+        return tie
+
+    def place(
+        self, image: Image, tie: Tie | Tensor | None = None, scan_id: Any = None, *, trust_affine: bool = False
+    ) -> Placed:
+        """Tie an image without registering it, and find its grid. ``trust_affine`` vouches for the image's own."""
+        found = self.look_up(image, scan_id) if tie is None else self.own(tie)
+        if found is None:
+            placement.grid_in(image, self.dims)
+            name = getattr(image, "meta", {}).get("filename_or_obj")
+            cause = (
+                f"{name} was not among the scans that this model was fitted on"
+                if name
+                else "The image has no file name in its metadata (PersistentDataset and set_track_meta(False) drop "
+                "it), so it cannot be recognised"
+            )
+            raise PlacementError(
+                f"{cause}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of the random transforms."
+            )
+        if not found.signature.numel():
+            return Placed(found, placement.grid_in(image, self.dims), [])
+        grid, points = placement.place(image, found, trust_affine=trust_affine or self.trusts_affine(found))
+        return Placed(
+            found, grid, [] if points is None else [(points, functools.partial(placement.check_signature, found))]
+        )
+
+    def draw(
+        self,
+        tie: Tie,
+        rng: np.random.RandomState,
+        t_range: Sequence[float] | None = None,
+        num_targets: int | None = None,
+        *,
+        blind: bool = False,
+    ) -> Route:
+        """Make all of a draw's random choices, on the host."""
+        low, high = self.t_range if t_range is None else t_range
+        return self._route(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
+
+    def sample(
+        self,
+        image: Any,
+        rng: np.random.RandomState,
+        *,
+        tie: Tie | Tensor | None = None,
+        t_range: Sequence[float] | None = None,
+        num_targets: int | None = None,
+    ) -> Deformation:
+        """Draw a deformation for a scan.
+
+        Args:
+            image: a path or a channel-first MetaTensor. One that was not in the fit is registered first.
+            rng: the source of all randomness.
+            tie: the scan's tie, to save finding it again.
+            t_range: t is uniform in it. At 0 the scan is unchanged and at 1 it has its target's shape.
+            num_targets: how many scans' shapes are mixed into that target, with weights uniform on the simplex.
+        """
+        check_draw_options(t_range, num_targets)
+        image = loaded(image)
+        placed = self.place(image, (self.look_up(image) or self.tie(image)) if tie is None else tie)
+        return self._realised(self.draw(placed.tie, rng, t_range, num_targets), placed, image)
+
+    def _realised(self, route: Route, placed: Placed, image: Image) -> Deformation:
+        device = image.device if isinstance(image, Tensor) else torch.device("cpu")
+        return realise([Request(route, placed.grid)], device, self.folds, placed.checks)[0]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return self

@@ -1,0 +1,279 @@
+"""What the models that are learned from a cohort share: their templates, and how scans are tied to them."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.io import Scan, as_scan, group_name, identify
+from monai_geoaug.models import placement
+from monai_geoaug.models.base import Model, loaded
+from monai_geoaug.models.fit import Fit
+from monai_geoaug.models.fitting import cohort_of, with_maps
+from monai_geoaug.models.placement import PlacementError
+from monai_geoaug.models.route import Route, pose_log
+from monai_geoaug.models.tie import Tie
+from monai_geoaug.registration.atlas import Atlas, joined
+from monai_geoaug.registration.pair import registering, subject_of
+from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.work import Tensors
+
+Self = TypeVar("Self", bound="FittedModel")
+
+_SHORTLIST = 3
+
+
+class Membership(list[bool]):
+    """One answer a scan. As a whole it is true if any is, so that ``assert not model.contains(held_out)`` works."""
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+
+class FittedModel(Model):
+    """A model in which a scan is deformed from its own shape towards a target's, through the template."""
+
+    dims: int
+
+    def __init__(self, fitted: Fit, transform: Any = None) -> None:
+        self.fitted, self._transform = fitted, transform
+        self.id_key, self.class_key = fitted.options.id_key, fitted.options.class_key
+        self.dims = fitted.atlases[0].space.lattice.dims
+
+    @abstractmethod
+    def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
+        """A target's momentum from the tie's template, and the logarithm of its pose's linear part."""
+
+    @abstractmethod
+    def _refit(self: Self, data: Any, **arguments: Any) -> Self:
+        """A model like this one, fitted on other data with these shared arguments."""
+
+    def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor | None:
+        """Momenta from which to start registering aligned scans, for a model that can predict them."""
+        return None
+
+    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
+        return self._route_to(tie, *self._target(tie, rng, num_targets, blind), t)
+
+    def _route_to(self, tie: Tie, momentum: Tensor, log: np.ndarray, t: float) -> Route:
+        space, own = self.fitted.atlases[tie.group].space, tie.momenta[0]
+        return Route(tie, space, own, momentum - own, log - pose_log(tie), t)
+
+    def __len__(self) -> int:
+        return len(self.fitted.identities)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} scans, {self.dims}D, fingerprint={self.fingerprint})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A user's preprocessing may not pickle, and loader workers have no use for it.
+        return {**self.__dict__, "_transform": None, "_ties": {}}
+
+    @property
+    def template(self) -> MetaTensor:
+        """The cohort's mean image, with one channel for each class's template, on the first one's grid."""
+        grid = self.fitted.atlases[0].template.grid
+        return MetaTensor(
+            torch.cat([a.template.image.onto(grid)[0] for a in self.fitted.atlases]), torch.tensor(grid.voxel_to_world)
+        )
+
+    def contains(self, data: Any) -> Membership:
+        """For each scan of ``data``, given as to ``fit``, whether this model was fitted on it."""
+        cohort = cohort_of(
+            data, replace(self.fitted.options, class_key=None, label_key="", id_key=self._id_key_in(data))
+        )
+        return Membership(self.fitted.find(cohort.identities(n)) is not None for n in range(len(cohort)))
+
+    def _id_key_in(self, data: Any) -> str | None:
+        key = self.fitted.options.id_key
+        return (
+            key if isinstance(data, Sequence) and all(isinstance(item, dict) and key in item for item in data) else None
+        )
+
+    def subset(self: Self, data: Any, *, transform: Any = None, **arguments: Any) -> Self:
+        """The model of some of this one's scans, as for one fold of a cross-validation.
+
+        A template holds something of every scan, so the subset is fitted afresh, with this model's settings.
+
+        Args:
+            data: the scans to keep, given as to ``fit``.
+            transform: the preprocessing of the first fit. A model that was loaded from a file needs it again.
+            arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``.
+        """
+        cohort = cohort_of(data, self.fitted.options, transform or self._transform)
+        for n in range(len(cohort)):
+            if self.fitted.find(cohort.identities(n)) is None:
+                raise ValueError(f"{cohort.name(n)} is not among this model's scans, so it cannot be in a subset.")
+        if self.fitted.preprocessed and not cohort.preprocessed:
+            raise ValueError("This model was fitted on preprocessed scans. Pass the same transform= to subset().")
+        options = {**asdict(self.fitted.options), "settings": self.fitted.options.settings}
+        return self._refit(data, transform=transform or self._transform, **options, **arguments)
+
+    @functools.cached_property
+    def _ties(self) -> dict[int, Tie]:
+        """The ties of fitted scans that have been asked for: views of this model's own tensors."""
+        return {}
+
+    def _member(self, index: int) -> Tie:
+        row = {name: rows[index] for name, rows in self.fitted.scans.items()}
+        if fault := self.fitted.fault(int(row["groups"]), row["poses"].numpy(), float(row["scores"])):
+            raise PlacementError(
+                f"Scan {index} of the fit could not be registered: {fault}. Check its anatomy and its affine, or "
+                "leave it out of training."
+            )
+        return Tie(
+            model=self.fingerprint,
+            view=Grid(tuple(row["view_shapes"].tolist()), row["view_affines"].numpy()),
+            pose=row["poses"].numpy(),
+            signature=row["signatures"].float(),
+            group=int(row["groups"]),
+            index=index,
+            score=float(row["scores"]),
+            labelled=bool(row["has_labels"]) or len(self.fitted.groups) > 1,
+            **self._member_fields(row),
+        )
+
+    def _member_fields(self, row: Tensors) -> dict[str, Any]:
+        return {"momenta": row["momenta"][None], "maps": row["maps"]}
+
+    def look_up(self, image: Image, scan_id: Any = None) -> Tie | None:
+        index = self.fitted.find(identify(image, scan_id))
+        if index is not None and index not in self._ties:
+            self._ties[index] = self._member(index)
+        return None if index is None else self._ties[index]
+
+    def trusts_affine(self, tie: Tie) -> bool:
+        return tie.index >= 0 and bool(self.fitted.scans["in_memory"][tie.index])
+
+    def tie(
+        self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
+    ) -> Tie:
+        image = loaded(image)
+        known = self.look_up(image, scan_id)
+        if known is not None and not (blind and known.labelled):
+            return known
+        (tie,) = self.tie_all([image], groups=None if blind or group is None else [group], device=device)
+        return replace(tie, index=known.index) if known else tie
+
+    def tie_all(self, images: Sequence[Any], *, groups: Sequence[Any] | None = None, device: Any = None) -> list[Tie]:
+        """Register many scans, in batches. For small images that is much faster than ``tie`` on each.
+
+        Args:
+            images: paths or channel-first MetaTensors.
+            groups: their classes, for a model fitted with ``class_key``.
+            device: where to register.
+        """
+        choices = (
+            [[self._group(name)] for name in groups]
+            if groups is not None
+            else [range(len(self.fitted.groups))] * len(images)
+        )
+        order = sorted(range(len(images)), key=lambda n: choices[n][0])
+        ties, batch = {}, self.fitted.atlases[0].batch
+        with registering():
+            atlases = [atlas.to(device or "cpu") for atlas in self.fitted.atlases]
+            for at in range(0, len(images), batch):
+                members = order[at : at + batch]
+                scans = [self._scan(images[n]) for n in members]
+                labelled = groups is not None and len(atlases) > 1
+                ties.update(
+                    zip(members, self._register(atlases, scans, [choices[n] for n in members], labelled), strict=True)
+                )
+        return [ties[n] for n in range(len(images))]
+
+    def _group(self, name: Any) -> int:
+        if self.fitted.groups == [None]:
+            return 0
+        if group_name(name) not in self.fitted.groups:
+            raise PlacementError(f"The model has no class {group_name(name)!r}, only {self.fitted.groups}.")
+        return self.fitted.groups.index(group_name(name))
+
+    def _scan(self, image: Any) -> Scan:
+        image = loaded(image)
+        scan = as_scan(image, str(getattr(image, "meta", {}).get("filename_or_obj", "the image")))
+        if scan.grid.dims != self.dims:
+            raise PlacementError(
+                f"The model is {self.dims}D, but {scan.name}, of shape {tuple(image.shape)}, is {scan.grid.dims}D. Fit a model on {scan.grid.dims}D images."
+            )
+        invented = isinstance(image, MetaTensor) and placement.has_invented_affine(image)
+        if (
+            not placement.has_true_affine(image)
+            and self.fitted.in_mm
+            and (invented or placement.is_in_pixels(scan.grid))
+        ):
+            raise PlacementError(
+                f"The model was fitted in millimetres, but {scan.name} has lost its affine: ToNumpyd, "
+                "PersistentDataset and set_track_meta(False) drop it. Put GeodesicAlignd ahead of that step, and "
+                "give an inferer its result as tie=."
+            )
+        channel, fitted = self.fitted.options.channel, self.fitted.channels
+        if fitted not in (None, len(scan.image)) and (channel or (channel is None and len(scan.image) > 1)):
+            raise PlacementError(
+                f"The model was fitted on scans of {fitted} channel(s), but {scan.name} has {len(scan.image)}, so it "
+                "is unclear which to register. Fit with channel=, on scans with the same channels as this one."
+            )
+        return scan
+
+    def _register(
+        self, atlases: Sequence[Atlas], scans: Sequence[Scan], choices: Sequence[Sequence[int]], labelled: bool
+    ) -> list[Tie]:
+        """Align each scan to the templates it may belong to, register it to the best few, and keep the best."""
+        device = atlases[0].template.image.values.device
+        subjects = [subject_of(scan, self.fitted.options.channel, device) for scan in scans]
+
+        def each_template(stage: Any, pairs: list[tuple[int, int]]) -> dict[tuple[int, int], Tensors]:
+            found = {}
+            for group in sorted({group for _, group in pairs}):
+                members = [n for n, own in pairs if own == group]
+                rows = stage(group, members)
+                found.update({(n, group): {k: v[at : at + 1] for k, v in rows.items()} for at, n in enumerate(members)})
+            return found
+
+        def best(found: dict[tuple[int, int], Tensors], n: int, count: int) -> list[tuple[int, int]]:
+            return sorted((pair for pair in found if pair[0] == n), key=lambda pair: -float(found[pair]["scores"]))[
+                :count
+            ]
+
+        def match(group: int, members: list[int]) -> Tensors:
+            batch, poses = [subjects[n] for n in members], joined([aligned[n, group] for n in members])["poses"]
+            return atlases[group].match(batch, poses, self._first_guess(group, batch, poses))
+
+        pairs = [(n, group) for n, groups in enumerate(choices) for group in groups]
+        aligned = each_template(lambda group, members: atlases[group].align([subjects[n] for n in members]), pairs)
+        matched = each_template(match, [pair for n in range(len(scans)) for pair in best(aligned, n, _SHORTLIST)])
+        winners = [best(matched, n, 1)[0] for n in range(len(scans))]
+        return [self._tied(scans[n], subjects[n], group, matched[n, group], labelled) for n, group in winners]
+
+    def _tied(self, scan: Scan, subject: Subject, group: int, found: Tensors, labelled: bool) -> Tie:
+        pose, score = found["poses"][0].numpy(), float(found["scores"])
+        if fault := self.fitted.fault(group, pose, score):
+            raise PlacementError(
+                f"{scan.name} cannot be placed in this model: {fault}. It may show other anatomy or another "
+                "modality, or have a wrong affine. Fit a model on scans like it, or use RandomGeodesics."
+            )
+        return Tie(
+            model=self.fingerprint,
+            view=scan.grid,
+            pose=pose,
+            signature=placement.ranked(placement.signature(scan.image, scan.grid)),
+            group=group,
+            score=score,
+            labelled=labelled,
+            **self._new_fields(scan, subject, group, found),
+        )
+
+    def _new_fields(self, scan: Scan, subject: Subject, group: int, found: Tensors) -> dict[str, Any]:
+        return {"momenta": found["momenta"], "maps": with_maps(self.fitted.atlases[group], found)["maps"][0]}

@@ -1,0 +1,95 @@
+"""Random smooth geodesics, for when there is no cohort to learn from."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_geoaug.geometry import GaussianMetric, Grid, Metric, ShapeSpace
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.metric import metric_config, metric_from
+from monai_geoaug.models import placement
+from monai_geoaug.models.base import Model, loaded
+from monai_geoaug.models.route import Route
+from monai_geoaug.models.storage import State
+from monai_geoaug.models.tie import Tie
+
+_CELLS = 16  # Along the side of a cube as large as the scan.
+
+
+def _field_of_view(image: Image, grid: Grid) -> Grid:
+    """The grid that the image had in its file, so that a crop of it gets a crop of the same deformation."""
+    meta = image.meta if isinstance(image, MetaTensor) and not placement.was_transposed(image) else {}
+    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape")) != 1 or len(meta["spatial_shape"]) > 3:
+        return grid
+    view = Grid.from_affine(meta["spatial_shape"], meta["original_affine"], meta.get("space", "RAS")).flattened()
+    return view if view.dims == grid.dims and view.overlaps(grid) else grid
+
+
+@functools.lru_cache(maxsize=256)
+def _space(shape: tuple[int, ...], voxel_to_world: bytes, metric: Metric) -> ShapeSpace:
+    """Scans on one grid share one space, and so are shot together."""
+    view = Grid(shape, np.frombuffer(voxel_to_world).reshape(len(shape) + 1, -1)).squared()
+    # A thin slab is as large as its two long sides make it.
+    size = float(np.prod(np.maximum(view.extent, np.median(view.extent) / 2)) ** (1 / view.dims))
+    return ShapeSpace(view, metric, size).with_cell(size / _CELLS)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomGeodesics(Model):
+    """Geodesics from random smooth momenta. It needs no fit, and is what ``model=None`` means.
+
+    Args:
+        magnitude: the root-mean-square displacement at t = 1, as a share of the scan's size.
+        metric: how smooth the deformations are.
+
+    Example::
+
+        RandGeodesicDeformd(["image", "label"], model=RandomGeodesics(magnitude=0.05))
+    """
+
+    magnitude: float = 0.03
+    metric: Metric = field(default_factory=lambda: GaussianMetric(sigmas=(0.06, 0.12), weights=(0.7, 0.3)))
+
+    kind: ClassVar[str] = "random"
+    t_range: ClassVar[tuple[float, float]] = (0.3, 1.0)
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.magnitude) and self.magnitude >= 0):
+            raise ValueError(f"magnitude is a share of the scan's size, such as 0.03, not {self.magnitude}.")
+
+    def state(self) -> State:
+        return State({"magnitude": float(self.magnitude), "metric": metric_config(self.metric)}, {})
+
+    @classmethod
+    def from_state(cls, state: State) -> RandomGeodesics:
+        return cls(magnitude=state.config["magnitude"], metric=metric_from(state.config["metric"]))
+
+    def look_up(self, image: Image, scan_id: Any = None) -> Tie:
+        view = _field_of_view(image, placement.grid_in(image, None))
+        return Tie(model=self.fingerprint, view=view, pose=np.eye(view.dims + 1))
+
+    def tie(
+        self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
+    ) -> Tie:
+        image = loaded(image)
+        grid = placement.grid_in(image, None)
+        return replace(self.look_up(image), view=grid, signature=placement.ranked(placement.signature(image, grid)))
+
+    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
+        space = _space(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)
+        noise = torch.from_numpy(rng.standard_normal(space.momentum_shape).astype(np.float32))
+        root_gain = space.root_gain(noise).clone()
+        root_gain.view(-1)[0] = 0  # The constant wave is a plain shift.
+        # Across a thin slab, anatomy would mostly be carried out of view.
+        reach = np.minimum(space.lattice.extent / space.size, 1).astype(np.float32).reshape(-1, *(1,) * tie.view.dims)
+        noise *= (
+            root_gain * torch.from_numpy(reach) * (self.magnitude / (tie.view.dims * root_gain.pow(4).sum()).sqrt())
+        )
+        return Route(tie, space, None, noise, None, t if self.magnitude else 0.0)

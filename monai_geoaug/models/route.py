@@ -1,0 +1,183 @@
+"""From a drawn geodesic to a fold-free deformation on a scan's own axes: the one path that all models share."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Deformation, Grid, ShapeSpace, affine
+from monai_geoaug.geometry.deformation import realigned
+from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.kernels import LatticeMap, Source
+from monai_geoaug.models.tie import Tie
+
+_MOST_STRETCH = 1.5
+_SHORTER = 0.8
+_TRIES = 80
+
+
+class Route(NamedTuple):
+    """One drawn deformation, before it is shot: the momentum ``start + t * heading``, undone by ``start``'s own map.
+
+    ``start`` is None for a geodesic from the scan itself. ``stretch`` is the change, per unit of ``t``, of the
+    logarithm of the scan's pose. The momenta are on the host.
+    """
+
+    tie: Tie
+    space: ShapeSpace
+    start: Tensor | None
+    heading: Tensor
+    stretch: np.ndarray | None
+    t: float
+
+    def momentum(self) -> Tensor:
+        return self.heading * self.t if self.start is None else self.start.add(self.heading, alpha=self.t)
+
+
+class Request(NamedTuple):
+    """A route for the image on ``grid``, followed by the world affine ``motion`` if there is one."""
+
+    route: Route
+    grid: Grid
+    motion: np.ndarray | None = None
+
+
+@dataclass
+class FoldCount:
+    """How many of a model's draws, in this process, would have folded as first shot."""
+
+    draws: int = 0
+    refined: int = 0
+    shortened: int = 0
+    warned: bool = False
+
+    def add(self, draws: int, refined: int, shortened: int) -> None:
+        with _COUNT_LOCK:
+            self.draws, self.refined = self.draws + draws, self.refined + refined
+            self.shortened += shortened
+            warn = not self.warned and self.shortened >= 10 and self.shortened > 0.2 * self.draws
+            self.warned |= warn
+        if warn:
+            warnings.warn(
+                f"{self.shortened} of {self.draws} deformations were shortened so as not to fold. Narrow t_range, "
+                "or weaken the model.",
+                stacklevel=2,
+            )
+
+
+_COUNT_LOCK = threading.Lock()
+
+
+def return_maps(space: ShapeSpace, momentum: Tensor) -> Tensor:
+    """A tie's ``maps``. Taking off what the round trip misses by makes a route the identity at t = 0."""
+    inverse = space.shoot(momentum[None]).inverse[0]
+    forward = space.forward(inverse)
+    return torch.stack([forward, _through(forward, inverse)])
+
+
+def _through(outer: Tensor, inner: Tensor) -> Tensor:
+    """The displacement of one lattice map after another."""
+    return kernels.sample(Source(outer), kernels.indices(inner.shape[1:], inner) + inner) + inner
+
+
+def pose_log(tie: Tie) -> np.ndarray:
+    if "log" not in tie.derived:
+        tie.derived["log"] = affine.log(tie.pose[:-1, :-1])
+    return tie.derived["log"]
+
+
+def _moved_pose(route: Route) -> np.ndarray:
+    """The pose of the deformed scan: changed in size and tilt about the anatomy's centre, within bounds."""
+    if route.stretch is None:
+        return route.tie.pose
+    change, centre = route.t * route.stretch, route.space.lattice.centre
+    change *= min(1, np.log(_MOST_STRETCH) / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
+    linear = affine.exp(pose_log(route.tie) + change)
+    return homogeneous(linear, moved(route.tie.pose, centre) - linear @ centre)
+
+
+def _lattice_for(route: Route, grid: Grid) -> Grid:
+    """A lattice along the tied scan's axes, where resampling is fastest. Crops and flips of the scan share it."""
+    view, derived = route.tie.view, route.tie.derived
+    if "lattice" not in derived:
+        cell = route.space.lattice.transformed(route.tie.pose).spacing.mean()
+        derived["lattice"] = view.spanned(cell)
+    return derived["lattice"] if grid.matches(view) else derived["lattice"].covering(grid.corners)
+
+
+def _pull(request: Request, inverse: Tensor) -> LatticeMap:
+    route, grid, motion = request
+    if route.start is not None:
+        forward, miss = kernels.upload(route.tie.maps, inverse)
+        inverse = _through(forward, inverse) - miss
+    ahead = _moved_pose(route) if motion is None else motion @ _moved_pose(route)
+    return realigned(
+        route.space.as_map(inverse).between(np.linalg.inv(ahead), route.tie.pose), _lattice_for(route, grid)
+    )
+
+
+def _shoot(requests: Sequence[Request], finer: int, device: torch.device) -> list[LatticeMap]:
+    """Routes with the same lattice and step count are shot together; none depends on the others in its batch."""
+    momenta, batches = [request.route.momentum() for request in requests], defaultdict(list)
+    for n, (request, momentum) in enumerate(zip(requests, momenta, strict=True)):
+        batches[request.route.space, request.route.space.steps(momentum[None]) * finer].append(n)
+    pulls = {}
+    for (space, steps), members in batches.items():
+        batch = torch.stack([momenta[n] for n in members]).to(device, non_blocking=device.type != "cpu")
+        for n, inverse in zip(members, space.shoot(batch, steps).inverse, strict=True):
+            pulls[n] = _pull(requests[n], inverse)
+    return [pulls[n] for n in range(len(requests))]
+
+
+def fetch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The tensors on the host, after a single wait for their device."""
+    away = [tensor for tensor in tensors if not tensor.is_cpu]
+    if not away:
+        return tensors
+    flat = torch.cat([tensor.flatten().float().to(away[0].device) for tensor in away]).cpu()
+    parts = iter(flat.split([tensor.numel() for tensor in away]))
+    return [tensor if tensor.is_cpu else next(parts).view(tensor.shape) for tensor in tensors]
+
+
+def realise(
+    requests: Sequence[Request],
+    device: torch.device,
+    count: FoldCount,
+    checks: Sequence[tuple[Tensor, Callable[[Tensor], Any]]] = (),
+) -> list[Deformation]:
+    """Shoot routes on a device. One that would fold is integrated more finely, and then shortened until it does not.
+
+    ``checks`` are other questions for the host, each a tensor and what to call with it. They share the fold check's
+    wait for the device.
+    """
+    results = {n: Deformation.affine(grid, motion) for n, (route, grid, motion) in enumerate(requests) if route.t == 0}
+    pending = {n: request for n, request in enumerate(requests) if n not in results}
+    retried = [0, 0]
+    for attempt in range(_TRIES):
+        pulls = _shoot(list(pending.values()), 2 if attempt == 1 else 1, device)
+        answers = fetch([*(kernels.folds(pull.displacement) for pull in pulls), *(tensor for tensor, _ in checks)])
+        for (_, check), answer in zip(checks, answers[len(pulls) :], strict=True):
+            check(answer)
+        for n, pull, folded in zip(list(pending), pulls, answers, strict=False):
+            route, grid, _ = pending[n]
+            if not folded:
+                results[n] = Deformation(pull, grid, grid)
+                del pending[n]
+            elif attempt:
+                pending[n] = pending[n]._replace(route=route._replace(t=route.t * _SHORTER))
+        if not pending:
+            count.add(len(requests), *retried)
+            return [results[n] for n in range(len(requests))]
+        checks = ()
+        if attempt < 2:
+            retried[attempt] = len(pending)
+    raise RuntimeError("The deformation folds however short it is made: the scan's tie is damaged. Tie the scan again.")

@@ -1,0 +1,188 @@
+"""Geodesic subspaces: convex combinations of the momenta that link real scans (Shen et al., section 3)."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.geometry import Deformation
+from monai_geoaug.io import Cohort, Scan
+from monai_geoaug.models import pairwise
+from monai_geoaug.models.base import loaded
+from monai_geoaug.models.fit import Fit, FitOptions
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.models.fitting import Fitter, cohort_of, working
+from monai_geoaug.models.placement import PlacementError
+from monai_geoaug.models.route import Route, pose_log
+from monai_geoaug.models.storage import State
+from monai_geoaug.models.tie import Tie
+from monai_geoaug.registration import RegistrationSettings
+from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.work import Tensors, Work
+
+
+def _mix(
+    momenta: Tensor, logs: np.ndarray, rows: np.ndarray, rng: np.random.RandomState, count: int
+) -> tuple[Tensor, np.ndarray]:
+    """Up to ``count`` of the rows, mixed with weights that are uniform on the simplex."""
+    chosen = rows[rng.permutation(len(rows))[:count]]
+    weights = rng.standard_exponential(len(chosen))
+    weights /= weights.sum()
+    momentum = np.einsum("i,i...->...", weights.astype(np.float32), momenta.numpy()[chosen])
+    return torch.from_numpy(momentum), np.einsum("i,ijk->jk", weights, logs[chosen])
+
+
+class GeodesicSubspace(FittedModel):
+    """Deforms a scan along the geodesic towards a random mix of other real scans' shapes, and a little beyond.
+
+    Example::
+
+        model = GeodesicSubspace.fit(train_files)
+        model.save("liver.safetensors")
+        transform = RandGeodesicDeformd(["image", "label"], model=model, prob=0.5)
+    """
+
+    kind: ClassVar[str] = "subspace"
+
+    def __init__(self, fitted: Fit, transform: Any = None, references: Cohort | None = None) -> None:
+        super().__init__(fitted, transform)
+        self._references = references
+
+    @classmethod
+    def fit(
+        cls,
+        data: Any,
+        *,
+        strategy: Literal["atlas", "pairwise"] = "atlas",
+        transform: Any = None,
+        image_key: str = "image",
+        label_key: str = "label",
+        id_key: str | None = None,
+        class_key: str | None = None,
+        channel: int | None = None,
+        lesion_labels: Collection[int] | int | None = None,
+        max_scans: int | None = None,
+        template: Any = None,
+        settings: RegistrationSettings | None = None,
+        device: str | torch.device | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        distributed: bool = True,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> GeodesicSubspace:
+        """Learn how a cohort's anatomy varies.
+
+        Args:
+            data: dictionaries, paths or MetaTensors; a folder; a datalist file; or a MONAI dataset. Labels are
+                optional, scan by scan: unlabelled scans are targets like any other.
+            strategy: ``"atlas"`` registers each scan once, to a template. ``"pairwise"`` registers each to up to
+                ten others, as the paper does.
+            transform: deterministic preprocessing, so as to fit on what the network will see.
+            image_key: where a dictionary has its image.
+            label_key: where it has its segmentation. Labels guide registration where they correspond.
+            id_key: where it has a unique id, for scans that have no file to be recognised by.
+            class_key: where it has its class. Each class gets its own template and its own variation.
+            channel: which channel to register; by default the first, or a colour picture's brightness.
+            lesion_labels: label values whose voxels are left out of the comparison.
+            max_scans: how many scans may shape the templates and be targets. The rest are only tied.
+            template: an image to use rather than estimate one; with ``class_key``, a dictionary of them.
+            settings: the similarity, the metric and the effort of registration.
+            device: where to register.
+            cache_dir: a folder for each registration's result, from which an interrupted fit resumes.
+            distributed: under ``torchrun``, share the work. Pass False where only one process calls this.
+            seed: picks the template's scans and the partners.
+            progress: show progress bars.
+        """
+        if strategy not in ("atlas", "pairwise"):
+            raise ValueError(f"strategy must be 'atlas' or 'pairwise', not {strategy!r}.")
+        options = FitOptions(
+            image_key=image_key,
+            label_key=label_key,
+            id_key=id_key,
+            class_key=class_key,
+            channel=channel,
+            lesion_labels=lesion_labels,  # type: ignore[arg-type]
+            max_scans=max_scans,
+            seed=seed,
+            settings=settings or RegistrationSettings(),
+        )
+        cohort = cohort_of(data, options, transform)
+        with working(progress, cache_dir, distributed) as work:
+            fitter = Fitter(cohort, options, work, device)
+            fitted = fitter.run(template)
+            return (
+                cls(fitted, transform)
+                if strategy == "atlas"
+                else cls(pairwise.paired(fitter, fitted), transform, cohort)
+            )
+
+    def _refit(self, data: Any, **arguments: Any) -> GeodesicSubspace:
+        return self.fit(data, strategy=self.strategy, **arguments)
+
+    @property
+    def strategy(self) -> Literal["atlas", "pairwise"]:
+        return "pairwise" if "pair_momenta" in self.fitted.scans else "atlas"
+
+    def state(self) -> State:
+        return self.fitted.state()
+
+    @classmethod
+    def from_state(cls, state: State) -> GeodesicSubspace:
+        return cls(Fit.from_state(*state))
+
+    def with_references(self, data: Any, *, transform: Any = None) -> GeodesicSubspace:
+        """This pairwise model, able to tie unseen scans by registering them to some of ``data``.
+
+        A model file holds no scan, so a loaded model needs its training scans again, with their preprocessing.
+        """
+        model = copy.copy(self)
+        model._references = cohort_of(data, self.fitted.options, transform or self._transform)
+        return model
+
+    def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:
+        """The deformation at ``t`` along the geodesic from one scan's shape to another's. The anatomy stays in place."""
+        if self.strategy != "atlas":
+            raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
+        image = loaded(image)
+        placed, goal = self.place(image, self.tie(image)), self.tie(target)
+        if goal.group != placed.tie.group:
+            raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
+        return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed, image)
+
+    def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
+        rows = self.fitted.targets[tie.group]
+        return _mix(self.fitted.momenta(blind), self.fitted.pose_logs, rows[rows != tie.index], rng, num_targets)
+
+    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
+        if self.strategy == "atlas":
+            return super()._route(tie, rng, t, num_targets, blind)
+        logs = tie.partners.numpy()
+        momentum, log = _mix(tie.momenta, logs, np.flatnonzero(np.isfinite(logs[:, 0, 0])), rng, num_targets)
+        return Route(tie, self.fitted.atlases[tie.group].space, None, momentum, log - pose_log(tie), t)
+
+    def _member_fields(self, row: Tensors) -> dict[str, Any]:
+        if self.strategy == "atlas":
+            return super()._member_fields(row)
+        return {"momenta": row["pair_momenta"], "partners": row["pair_partners"]}
+
+    def _new_fields(self, scan: Scan, subject: Subject, group: int, found: Tensors) -> dict[str, Any]:
+        if self.strategy == "atlas":
+            return super()._new_fields(scan, subject, group, found)
+        fit, cohort = self.fitted, self._references
+        rows = {} if cohort is None else {fit.find(cohort.identities(n)): n for n in range(len(cohort))}
+        candidates = [row for row in fit.targets[group].tolist() if row in rows and row != fit.find(scan.identities)]
+        if cohort is None or not candidates:
+            raise PlacementError(
+                f"To tie {scan.name}, a pairwise model must register it to some of the scans it was fitted on. Give "
+                "it those with model.with_references(train_files), or fit with strategy='atlas'."
+            )
+        fitter, count = Fitter(cohort, fit.options, Work(), subject.image.values.device), pairwise.slots(fit)
+        chosen = pairwise.choose(candidates, count, [fit.options.seed])
+        partners = ((fitter.subject(cohort[rows[row]]), fit.scans["poses"][row]) for row in chosen)
+        return pairwise.momenta_towards(fitter, fit.atlases[group], subject, found["poses"][0], partners, count)

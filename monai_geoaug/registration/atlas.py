@@ -1,0 +1,94 @@
+"""A template with its space of deformations, and where scans lie in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.geometry import ShapeSpace
+from monai_geoaug.kernels import LatticeMap
+from monai_geoaug.registration.affine import align
+from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
+from monai_geoaug.registration.similarity import correlation, local_correlation
+from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.work import Tensors
+
+_BATCH_VOXELS = 100_000
+_SCORE_WINDOW = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Atlas:
+    """A scan is described by a ``pose``, the affine from the template's world to its own, and by the ``momentum``
+    whose geodesic carries the template onto the scan once that pose is undone.
+    """
+
+    template: Subject
+    space: ShapeSpace
+    settings: RegistrationSettings
+
+    @property
+    def batch(self) -> int:
+        """How many scans are worth registering together."""
+        return max(_BATCH_VOXELS // math.prod(self.template.grid.shape), 1)
+
+    @property
+    def levels(self) -> list[Level]:
+        return levels(self.space, self.template.grid.spacing, self.settings.evaluations)
+
+    def to(self, device: Any) -> Atlas:
+        parts = self.template.image, self.template.trust, self.template.label
+        image, trust, label = (part and Volume(part.values.to(device), part.grid) for part in parts)
+        return replace(self, template=Subject(image, trust, label)) if image else self
+
+    def align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensors:
+        """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
+        found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))
+        poses = torch.from_numpy(np.stack(found))
+        return {"poses": poses, "scores": self.scores(in_frame(scans, poses), [None] * len(scans))}
+
+    def match(
+        self, scans: Sequence[Subject], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
+    ) -> Tensors:
+        """Each scan's ``momenta`` and ``scores``, over a part of the levels. The results are on the host."""
+        stills, like = in_frame(scans, poses), self.template.image.values
+        momenta = match(
+            self.template, stills, self.levels[part], self.settings, None if start is None else start.to(like)
+        )
+        momenta = self.space.adopt(momenta)
+        pulls = [self.space.as_map(inverse) for inverse in self.space.shoot(momenta).inverse]
+        return {"poses": poses, "momenta": momenta.cpu(), "scores": self.scores(stills, pulls)}
+
+    def place(self, scans: Sequence[Subject]) -> Tensors:
+        return self.match(scans, self.align(scans)["poses"])
+
+    def scores(self, stills: Sequence[Subject], pulls: Sequence[LatticeMap | None]) -> Tensor:
+        """How well the warped template fits each scan: the mean of their local and global correlation, at most one."""
+        grid = self.levels[-2:][0].grid
+        pairs = [
+            (*still.onto(grid), *self.template.onto(grid, pull)) for still, pull in zip(stills, pulls, strict=True)
+        ]
+        images, weights, warped, in_view = map(torch.stack, zip(*pairs, strict=True))
+        weights *= in_view
+        local = -local_correlation(images, weights, _SCORE_WINDOW)(warped)
+        return ((local + correlation(images, warped, weights)) / 2).cpu()
+
+    def onto_template(self, pose: Tensor, momentum: Tensor) -> LatticeMap:
+        """From the template's world to the same anatomy in a scan's world."""
+        inverse = self.space.shoot(momentum[None].to(self.template.image.values)).inverse[0]
+        return self.space.as_map(self.space.forward(inverse)).between(np.eye(len(pose)), pose.numpy())
+
+
+def in_frame(scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+    """The scans with their poses undone."""
+    return [scan.transformed(np.linalg.inv(pose)) for scan, pose in zip(scans, poses.numpy(), strict=True)]
+
+
+def joined(batches: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}

@@ -1,0 +1,89 @@
+"""Register one scan to another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_geoaug.geometry import Deformation, ShapeSpace
+from monai_geoaug.geometry.shooting import full_precision
+from monai_geoaug.io import Scan, as_scan
+from monai_geoaug.registration.affine import align
+from monai_geoaug.registration.lddmm import RegistrationSettings, levels, match
+from monai_geoaug.registration.volume import Subject, Volume, normalised
+
+_MOST_VOXELS = 128  # Across the anatomy.
+_MOST_CELLS = 48
+_VOXELS_PER_CELL = 2.0
+
+
+@contextlib.contextmanager
+def registering() -> Iterator[None]:
+    """Undo whatever an evaluation loop has set that would stop gradients or round coordinates."""
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
+        yield
+
+
+def subject_of(
+    scan: Scan, channel: int | None = None, device: Any = None, lesion_labels: Collection[int] = ()
+) -> Subject:
+    """One channel of a scan, with its labels. Lesions are no class of those, and are not to be compared."""
+    image = Volume(normalised(scan.channel(channel).to(device))[None], scan.grid)
+    if scan.label is None or scan.label_grid is None:
+        return Subject(image)
+    label, trust = scan.label.to(device)[None], None
+    if lesion_labels:
+        lesion = torch.isin(label, label.new_tensor(list(lesion_labels)))
+        label = label * ~lesion
+        covered, in_view = Volume(lesion.float(), scan.label_grid).onto(scan.grid)
+        pool = torch.max_pool3d if scan.grid.dims == 3 else torch.max_pool2d
+        trust = Volume(1 - pool(covered * in_view, 5, 1, 2), scan.grid)
+    return Subject(image, trust, Volume(label, scan.label_grid))
+
+
+def register(
+    moving: Any,
+    fixed: Any,
+    *,
+    settings: RegistrationSettings | None = None,
+    channel: int | None = None,
+    device: str | torch.device | None = None,
+) -> Deformation:
+    """Register two scans by their intensities: an affine, then LDDMM shooting.
+
+    Args:
+        moving: a path or a channel-first MetaTensor.
+        fixed: likewise. The two may differ in shape, spacing, orientation, position and intensity scale.
+        settings: the similarity, the metric and the effort.
+        channel: which channel to compare.
+        device: where to compute.
+
+    Returns:
+        The deformation that carries ``moving``, or its labels, onto the grid of ``fixed``.
+
+    Example::
+
+        deformation = register("a.nii.gz", "b.nii.gz")
+        labels_on_b = deformation(labels_of_a, mode="label")
+    """
+    settings = settings or RegistrationSettings()
+    with registering():
+        scans = as_scan(moving, "the moving image"), as_scan(fixed, "the fixed image")
+        if scans[0].grid.dims != scans[1].grid.dims:
+            raise ValueError(
+                " but ".join(f"{scan.name} is {scan.grid.dims}D" for scan in scans) + ": they cannot be registered."
+            )
+        source, still = (subject_of(scan, channel, device) for scan in scans)
+        (pose,) = align(still, [source], settings.similarity)
+        box = still.anatomy.squared()
+        spacing = np.maximum(box.spacing, box.size / _MOST_VOXELS)
+        cell = max(_VOXELS_PER_CELL * np.prod(spacing) ** (1 / box.dims), box.size / _MOST_CELLS)
+        space = ShapeSpace(box, settings.metric, box.size).with_cell(cell)
+        scales = levels(space, spacing, settings.evaluations)
+        momenta = match(source.transformed(np.linalg.inv(pose)), [still], scales, settings)
+        pull = space.as_map(space.shoot(momenta).inverse[0].cpu()).between(np.eye(len(pose)), pose)
+    return Deformation(pull, source.grid, still.grid)

@@ -1,0 +1,89 @@
+"""How unlike two images are. Each measure is set up on a batch of still images, and scores warped ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.registration.volume import gaussian_windows
+
+Similarity = Literal["lncc", "ssd", "mi"]
+Loss = Callable[[Tensor], Tensor]
+"""From (batch, *spatial) images to (batch,) values, lower for a better match."""
+
+_FLAT = 1e-4  # The variance of noise: a window with much less than this has no say.
+_BINS = 32
+
+
+def _mean(values: Tensor, weight: Tensor) -> Tensor:
+    return (values * weight).flatten(1).sum(1) / weight.flatten(1).sum(1).clamp(min=1e-6)
+
+
+def correlation(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
+    """The weighted Pearson correlation of each of a batch of image pairs."""
+    left, right, weight = left.flatten(1), right.flatten(1), weight.flatten(1)
+    left, right = left - _mean(left, weight)[:, None], right - _mean(right, weight)[:, None]
+    return _mean(left * right, weight) / (_mean(left**2, weight) * _mean(right**2, weight)).sqrt().clamp(min=1e-9)
+
+
+def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
+    """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the still image has structure.
+
+    Windows overlap so much that one in every ``1.5 * window`` voxels along an axis is enough.
+    """
+    matrices = [gaussian_windows(n, max(round(n / (1.5 * window)), 1), window, still) for n in still.shape[1:]]
+    mass, total, squares = kernels.along_axes(torch.stack([weight, weight * still, weight * still**2]), matrices)
+    scale = 1 / mass.clamp(min=1e-3)
+    mean = total * scale
+    variance = (squares * scale - mean**2).clamp(min=0) + _FLAT
+    say = mass * (1 - _FLAT / variance)
+    say = -say * variance.rsqrt() / say.sum(tuple(range(1, say.ndim)), keepdim=True).clamp(min=1e-6)
+
+    def loss(warped: Tensor) -> Tensor:
+        weighted = warped * weight
+        first, second, mixed = (
+            kernels.along_axes(product, matrices) * scale for product in (weighted, weighted * warped, weighted * still)
+        )
+        spread = (second - first**2).clamp(min=0) + _FLAT
+        return ((mixed - first * mean) * spread.rsqrt() * say).flatten(1).sum(1)
+
+    return loss
+
+
+def squared_difference(still: Tensor, weight: Tensor, window: float) -> Loss:
+    """The mean squared difference, relative to the still image's variance."""
+    variance = _mean(still**2, weight) - _mean(still, weight) ** 2 + _FLAT
+    return lambda warped: _mean((warped - still) ** 2, weight) / variance
+
+
+def mutual_information(still: Tensor, weight: Tensor, window: float) -> Loss:
+    """Negated mutual information, from a joint histogram that is smooth in the warped image's values."""
+    rows = (still.flatten(1) * (_BINS - 1)).round().long().clamp(0, _BINS - 1) * _BINS
+    shares = weight.flatten(1) / weight.flatten(1).sum(1, keepdim=True).clamp(min=1e-6)
+    blur = [gaussian_windows(_BINS, _BINS, 0.7, still)] * 2
+
+    def entropy(p: Tensor) -> Tensor:
+        return -(p * (p + 1e-9).log()).flatten(1).sum(1)
+
+    def loss(warped: Tensor) -> Tensor:
+        place = warped.flatten(1) * (_BINS - 1)
+        low = place.detach().floor().clamp(0, _BINS - 2)
+        upper, bins = (place - low) * shares, rows + low.long()
+        joint = (
+            shares.new_zeros(len(still), _BINS**2).scatter_add(1, bins, shares - upper).scatter_add(1, bins + 1, upper)
+        )
+        joint = kernels.along_axes(joint.view(-1, _BINS, _BINS), blur).clamp(min=0)
+        return entropy(joint) - entropy(joint.sum(1)) - entropy(joint.sum(2))
+
+    return loss
+
+
+MEASURES: dict[str, Callable[[Tensor, Tensor, float], Loss]] = {
+    "lncc": local_correlation,
+    "ssd": squared_difference,
+    "mi": mutual_information,
+}

@@ -1,0 +1,130 @@
+"""Scans as registration sees them: normalised, and at any coarseness."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.grid import moved
+from monai_geoaug.kernels import LatticeMap, Mode, Source
+
+_SAMPLES = 50_000
+_TAIL = 0.005
+_BLANK_SLICE = 0.12  # A slice that varies less than this share of the most varied one holds no anatomy.
+
+
+@functools.lru_cache(maxsize=256)
+def _windows(old: int, new: int, sigma: float) -> np.ndarray:
+    offsets = ((np.arange(new) + 0.5) * old / new - 0.5)[:, None] - np.arange(old)
+    weights = np.exp(-0.5 * np.square(offsets / sigma)) * (np.abs(offsets) <= 3 * sigma + 0.5)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def gaussian_windows(old: int, new: int, sigma: float, like: Tensor) -> Tensor:
+    """The (new, old) matrix that averages an axis around ``new`` evenly spread centres. ``sigma`` is in old voxels."""
+    return kernels.upload(_windows(old, new, max(float(sigma), 0.1)), like)
+
+
+def linear_windows(old: int, new: int, like: Tensor) -> Tensor:
+    """The (new, old) matrix that interpolates an axis as a lattice map does."""
+    centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    return kernels.upload(np.maximum(1 - np.abs(centres[:, None] - np.arange(old)), 0), like)
+
+
+def normalised(image: Tensor) -> Tensor:
+    """Intensities on [0, 1], whatever their scale, with the rare extremes clipped."""
+    flat = image.flatten()
+    samples = flat[:: (len(flat) // _SAMPLES) | 1].cpu().numpy()
+    low, high = np.quantile(samples, [_TAIL, 1 - _TAIL])
+    if high <= low:
+        low, high = flat.min().item(), flat.max().item()
+    return ((image - low) / ((high - low) or 1.0)).clamp_(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """(channels, *spatial) values on a grid."""
+
+    values: Tensor
+    grid: Grid
+    _shrunk: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
+
+    def transformed(self, matrix: np.ndarray) -> Volume:
+        return replace(self, grid=self.grid.transformed(matrix))
+
+    def shrunk(self, spacing: float) -> Volume:
+        """Averaged down to voxels of about ``spacing`` mm, along the axes that are finer than that."""
+        old = self.grid.shape
+        new = tuple(min(n, m) for n, m in zip(old, self.grid.respaced(spacing, least=4).shape, strict=True))
+        new = tuple(n if m > 0.85 * n else m for n, m in zip(old, new, strict=True))
+        if new == old:
+            return self
+        if new not in self._shrunk:
+            sigmas = 0.45 * np.sqrt(np.square(np.divide(old, new)) - 1)
+            matrices = [gaussian_windows(*axis, self.values) for axis in zip(old, new, sigmas, strict=True)]
+            self._shrunk[new] = kernels.along_axes(self.values, matrices)
+        return Volume(self._shrunk[new], self.grid.resized(new))
+
+    def locate(self, grid: Grid, pull: LatticeMap | None = None) -> Tensor:
+        """This volume's voxel coordinates of each voxel of ``grid``, through a world-to-world map if one is given."""
+        if pull is not None:
+            return kernels.locate(pull.between(grid.voxel_to_world, self.grid.world_to_voxel), grid.shape)
+        like = torch.empty(0, dtype=torch.float32, device=self.values.device)
+        return kernels.transform(self.grid.world_to_voxel @ grid.voxel_to_world, kernels.indices(grid.shape, like))
+
+    def onto(self, grid: Grid, pull: LatticeMap | None = None, mode: Mode = "bilinear") -> tuple[Tensor, Tensor]:
+        """The values on another grid, and which of its voxels are in view."""
+        points = self.locate(grid, pull)
+        return kernels.sample(Source(self.values, mode), points), kernels.inside(points, self.grid.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """What is registered of one scan, or of a template.
+
+    Attributes:
+        image: one channel, on [0, 1].
+        trust: from 0 to 1, where the image may be compared; everywhere in view if it is missing.
+        label: one channel of integer classes, to guide the registration.
+    """
+
+    image: Volume
+    trust: Volume | None = None
+    label: Volume | None = None
+
+    @property
+    def grid(self) -> Grid:
+        return self.image.grid
+
+    def transformed(self, matrix: np.ndarray) -> Subject:
+        trust, label = (part and part.transformed(matrix) for part in (self.trust, self.label))
+        return Subject(self.image.transformed(matrix), trust, label)
+
+    def onto(self, grid: Grid, pull: LatticeMap | None = None) -> tuple[Tensor, Tensor]:
+        """The image at the coarseness of ``grid`` and on it, and the weight of each voxel in a comparison."""
+        spacing = float(grid.spacing.min())
+        values, in_view = self.image.shrunk(spacing).onto(grid, pull)
+        if self.trust is None:
+            return values[0], in_view.to(values.dtype)
+        return values[0], in_view * self.trust.shrunk(spacing).onto(grid, pull)[0][0]
+
+    @functools.cached_property
+    def anatomy(self) -> Grid:
+        """The part of the grid that is not blank, with a margin."""
+        coarse = self.image.shrunk(self.grid.size / 48)
+        low, high = [], []
+        for axis, size in enumerate(coarse.grid.shape):
+            spread = coarse.values[0].movedim(axis, 0).flatten(1).std(1).cpu().numpy()
+            first, last = np.flatnonzero(spread >= _BLANK_SLICE * spread.max())[[0, -1]]
+            margin = 0.5 + 0.04 * (last - first + 1)
+            low.append(max(first - margin, -0.5))
+            high.append(min(last + margin, size - 0.5))
+        ends = moved(self.grid.world_to_voxel @ coarse.grid.voxel_to_world, np.array([low, high]))
+        start, stop = np.rint(ends + 0.5).astype(int)
+        return self.grid.window(start, np.maximum(stop - start, 1))

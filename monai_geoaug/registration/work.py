@@ -1,0 +1,121 @@
+"""Run a fit's registrations: with progress, across processes, and resumably."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, distributed
+from tqdm.auto import tqdm
+
+from monai_geoaug.io import atomic_path
+
+Result = TypeVar("Result")
+Tensors = dict[str, Tensor]
+
+
+def digest(*parts: Any) -> str:
+    """A hash of the whole content of nested dataclasses, sequences, dictionaries, tensors and plain values."""
+    hashed = hashlib.sha256()
+
+    def add(part: Any) -> None:
+        if isinstance(part, Tensor):
+            part = part.detach().cpu().numpy()
+        if isinstance(part, np.ndarray):
+            hashed.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
+        elif is_dataclass(part):
+            add([type(part).__name__, *(getattr(part, field.name) for field in fields(part) if field.repr)])
+        elif isinstance(part, dict):
+            add(sorted(part.items()))
+        elif isinstance(part, list | tuple):
+            hashed.update(f"[{len(part)}".encode())
+            for item in part:
+                add(item)
+        else:
+            hashed.update(f"{part!r},".encode())
+
+    add(parts)
+    return hashed.hexdigest()
+
+
+@contextlib.contextmanager
+def process_group(wanted: bool) -> Iterator[Any]:
+    """A group of all the processes that ``torchrun`` started, for messages on the host; None outside it."""
+    running = distributed.is_available() and distributed.is_initialized()
+    if not wanted or not (running or ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1)):
+        yield None
+        return
+    patience = datetime.timedelta(days=1)  # One rank may finish its share long before another.
+    if not running:
+        distributed.init_process_group("gloo", timeout=patience)
+    group = distributed.new_group(backend="gloo", timeout=patience)
+    try:
+        yield group
+    finally:
+        distributed.destroy_process_group(group if running else None)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Where a fit's batches run, and where their results are kept."""
+
+    progress: bool = False
+    cache_dir: str | os.PathLike[str] | None = None
+    group: Any = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else distributed.get_rank(self.group)
+
+    def map(
+        self, title: str, task: Callable[[Sequence[int]], Result], items: Sequence[int], batch: int
+    ) -> list[Result]:
+        """``task`` of each batch of items, in order. Every process takes a share, and gets all the results."""
+        batches = [items[at : at + batch] for at in range(0, len(items), batch)]
+        ranks = 1 if self.group is None else distributed.get_world_size(self.group)
+        own, results = batches[self.rank :: ranks], []
+        failure = None
+        with tqdm(desc=title, total=sum(map(len, own)), unit="scan", disable=not self.progress or self.rank > 0) as bar:
+            try:
+                for members in own:
+                    results.append(task(members))
+                    bar.update(len(members))
+            except Exception as error:
+                if ranks == 1:
+                    raise
+                failure = error  # The others would wait for this process for ever.
+        if ranks == 1:
+            return results
+        shares: list[Any] = [None] * ranks
+        distributed.all_gather_object(shares, (failure, results), self.group)
+        for reported in (failure, *(share[0] for share in shares)):
+            if reported:
+                raise reported
+        return [shares[n % ranks][1][n // ranks] for n in range(len(batches))]
+
+    def cached(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
+        """``compute(*arguments)``, from the cache if these very voxels and settings have been seen before."""
+        if self.cache_dir is None:
+            return compute(*arguments)
+        key = digest(metadata.version("monai-geoaug"), torch.__version__, compute.__qualname__, arguments)
+        path = Path(self.cache_dir) / f"{key}.safetensors"
+        with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
+            stored = safetensors.torch.load(path.read_bytes())
+            if bytes(stored.pop("checksum").tolist()).hex() == digest(stored):
+                return stored
+        result = {name: tensor.contiguous() for name, tensor in compute(*arguments).items()}
+        checksum = torch.tensor(list(bytes.fromhex(digest(result))), dtype=torch.uint8)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(safetensors.torch.save({**result, "checksum": checksum}))
+        return result

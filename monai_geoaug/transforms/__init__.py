@@ -1,0 +1,1 @@
+"""MONAI transforms: keys, metadata, randomness and records around the models."""

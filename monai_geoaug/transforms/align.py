@@ -1,0 +1,72 @@
+"""Tie each scan to a model once, where MONAI caches the result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from monai.config import KeysCollection
+from monai.data import MetaTensor
+from monai.transforms import MapTransform
+
+from monai_geoaug.geometry import images
+from monai_geoaug.models import placement
+from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, output, ready
+
+
+class GeodesicAlignd(MapTransform):
+    """Put the scan's tie in the dictionary, as one plain tensor. No voxel changes.
+
+    A scan that was in the fit is looked up and any other is registered. The tie survives collation,
+    ``PersistentDataset`` and ``set_track_meta(False)``. Put this last among the deterministic transforms.
+
+    Args:
+        keys: the image to tie, which is the first key not named as a label, and any others that lie in its world.
+        model: the model that the random transforms or the inferer will use.
+        tie_key: where to put the tie.
+        id_key: where a sample has its id. By default, the one that the model was fitted with.
+        class_key: where a training sample has its class. By default, the one that the model was fitted with. A sample
+            without it gets the most similar class's template.
+        device: where to register.
+        allow_missing_keys: tie whichever key is present, if any is.
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        model: ModelLike = None,
+        *,
+        tie_key: Hashable = TIE_KEY,
+        id_key: Hashable | None = None,
+        class_key: Hashable | None = None,
+        device: str | torch.device | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
+        self.model, self.tie_key, self.device = as_model(model), tie_key, device
+        self.id_key = self.model.id_key if id_key is None else id_key
+        self.class_key = self.model.class_key if class_key is None else class_key
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        result = dict(data)
+        present = {key: ready(data[key], key) for key in self.key_iterator(data) if key != self.class_key}
+        if not present:
+            return result
+        image = present[min(present, key=lambda key: key in LABEL_KEYS)]
+        tie = self.model.tie(image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device)
+        placed = self.model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
+        placed.confirm()
+        signature = placement.ranked(placement.signature(image, placed.grid))
+        result[self.tie_key] = replace(tie, view=placed.grid, signature=signature).to_tensor()
+        for key, given in present.items():
+            result[key] = output(images.voxels(given), given)
+            true = placement.grid_in(image, tie.view.dims).matches(placed.grid) and type(given) is type(image)
+            if isinstance(result[key], MetaTensor) and true:
+                result[key].meta[placement.VOUCHED] = True
+        return result
+
+
+GeodesicAlignD = GeodesicAlignDict = GeodesicAlignd

@@ -1,0 +1,148 @@
+"""The path that every random transform takes: tie, draw, output grid, resample."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.utils import ensure_tuple
+from torch import Tensor
+
+from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.kernels import Padding
+from monai_geoaug.models import placement
+from monai_geoaug.models.base import Placed, check_draw_options
+from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.models.route import Request, realise
+from monai_geoaug.transforms import keys, records
+from monai_geoaug.transforms.keys import Reading
+from monai_geoaug.transforms.motion import Motion, Range
+from monai_geoaug.transforms.randomness import SeededTransform
+
+Sizes = Sequence[int] | int | None
+
+
+class Sample(NamedTuple):
+    """The images of one scan that are to move together, ready and placed."""
+
+    images: dict[Hashable, Tensor]
+    readings: Mapping[Hashable, Reading]
+    grids: dict[Hashable, Grid]
+    placed: Placed
+    device: torch.device
+
+
+class GeodesicTransform(SeededTransform):
+    """What the array, dictionary, batch and crop transforms share. ``RandGeodesicDeformd`` explains the arguments."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        prob: float,
+        t_range: Sequence[float] | None,
+        num_targets: int | None,
+        ranges: tuple[Range, Range, Range],
+        spatial_size: Sizes,
+        device: str | torch.device | None,
+    ) -> None:
+        if not 0 <= prob <= 1:
+            raise ValueError(f"prob must be from 0 to 1, not {prob}.")
+        SeededTransform.__init__(self, prob)
+        check_draw_options(t_range, num_targets)
+        self.model, self.t_range, self.num_targets = as_model(model), t_range, num_targets
+        self.spatial_size, self.device, self._motion = spatial_size, keys.as_device(device), Motion(*ranges)
+
+    def _sample(
+        self,
+        given: Mapping[Hashable, Any],
+        readings: Mapping[Hashable, Reading],
+        tie: Any,
+        scan_id: Any,
+        spare: Any = None,
+    ) -> Sample:
+        """Place a scan by its image, or by ``spare`` where only labels are to move."""
+        ready = {key: keys.ready(image, key, self.device) for key, image in given.items()}
+        candidates = [ready[key] for key in sorted(ready, key=lambda key: readings[key].mode != "bilinear")]
+        if isinstance(spare, images.Image) and all(readings[key].mode != "bilinear" for key in ready):
+            candidates.insert(0, keys.ready(spare, "image"))
+        reference = candidates[0]
+        if tie is None:
+            found = ((image, self.model.look_up(image, scan_id)) for image in candidates)
+            reference, tie = next((pair for pair in found if pair[1] is not None), (reference, None))
+        placed = self.model.place(reference, tie)
+        grids = {
+            key: placed.grid if image is reference else keys.grid_beside(image, key, reference, placed)
+            for key, image in ready.items()
+        }
+        return Sample(ready, readings, grids, placed, next(iter(ready.values())).device)
+
+    def _request(self, sample: Sample, rng: np.random.RandomState) -> Request:
+        tie, grid, _ = sample.placed
+        route = self.model.draw(tie, rng, self.t_range, self.num_targets)
+        return Request(route, self._output_grid(grid), self._motion.draw(rng, grid))
+
+    def _size(self, grid: Grid) -> tuple[int, ...]:
+        """``spatial_size`` for this grid. As in MONAI, an entry that is not positive keeps the image's own."""
+        sizes = ensure_tuple(self.spatial_size)
+        if len(sizes) == 3 and grid.dims == 2 and 1 in sizes:
+            sizes = tuple(np.delete(sizes, 2 - sizes[::-1].index(1)))
+        if len(sizes) not in (1, grid.dims):
+            raise ValueError(f"spatial_size {self.spatial_size} does not suit an image of shape {grid.shape}.")
+        return tuple(
+            int(size) if size and size > 0 else own for size, own in zip(sizes * grid.dims, grid.shape, strict=False)
+        )
+
+    def _output_grid(self, grid: Grid) -> Grid:
+        if self.spatial_size is None or (size := self._size(grid)) == grid.shape:
+            return grid
+        return grid.window(np.array(grid.shape) // 2 - np.array(size) // 2, size)
+
+    def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
+        """Each sample under a draw of its own. They are shot together."""
+        if not samples:
+            return []
+        checks = [check for sample in samples for check in sample.placed.checks]
+        requests = [self._request(sample, rng) for sample in samples]
+        deformations = realise(requests, samples[0].device, self.model.folds, checks)
+        return [
+            self._resampled(sample, deformation, {key: self._output_grid(grid) for key, grid in sample.grids.items()})
+            for sample, deformation in zip(samples, deformations, strict=True)
+        ]
+
+    def _padding_back(self, padding: Padding) -> Padding:
+        """A fill value is meant for the image, not for a prediction that is inverted with its record."""
+        return padding if isinstance(padding, str) else "border"
+
+    def _resampled(
+        self, sample: Sample, deformation: Deformation, ontos: Mapping[Hashable, Grid]
+    ) -> dict[Hashable, Tensor]:
+        jobs = [
+            Resampling(images.source_of(image, *sample.readings[key]), sample.grids[key], ontos[key])
+            for key, image in sample.images.items()
+        ]
+        results = {}
+        for (key, image), (source, grid, onto), values in zip(
+            sample.images.items(), jobs, deformation.resample(jobs), strict=True
+        ):
+            result = keys.output(images.shaped_like(values, image), image, grid.indices_of(onto))
+            warp = records.Warp(deformation, grid, onto, Grid.of(result), self._padding_back(source.padding))
+            results[key] = records.push(result, self, self.model.fingerprint, warp, source.mode)
+        return results
+
+    def _skipped(self, given: Mapping[Hashable, Any], readings: Mapping[Hashable, Reading]) -> dict[Hashable, Tensor]:
+        """The images as they are, but for ``spatial_size`` and ``device``."""
+        results: dict[Hashable, Tensor] = {}
+        for key, image in given.items():
+            image = keys.ready(image, key, self.device)
+            grid = None if self.spatial_size is None else placement.grid_in(image, self.model.dims)
+            if grid is None or self._output_grid(grid) is grid:
+                results[key] = records.push(keys.output(images.voxels(image), image), self, self.model.fingerprint)
+            else:
+                sample = Sample({key: image}, readings, {key: grid}, None, image.device)  # type: ignore[arg-type]
+                results.update(self._resampled(sample, Deformation.affine(grid), {key: self._output_grid(grid)}))
+        return results
+
+    def _undone(self, image: Any, key: Hashable) -> Tensor:
+        return records.undo(image, key, self, self.model.fingerprint)

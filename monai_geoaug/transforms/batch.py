@@ -1,0 +1,59 @@
+"""Deform a collated batch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from monai_geoaug.geometry import batches
+from monai_geoaug.transforms.deform import RandGeodesicDeformd
+from monai_geoaug.transforms.keys import IMAGE_KEYS
+
+
+class RandGeodesicBatchd(RandGeodesicDeformd):
+    """``RandGeodesicDeformd``, with the same arguments, for (batch, channels, *spatial) images as a loader gives them.
+
+    Each item is deformed with probability ``prob``, by a draw of its own. All are shot together, on the batch's
+    device or on ``device``.
+
+    Example::
+
+        augment = RandGeodesicBatchd(["image", "label"], model=model, prob=0.5, device="cuda")
+        for batch in loader:
+            batch = augment(batch)
+    """
+
+    def _items(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
+        given = self._given(data)
+        columns: dict[Hashable, Sequence[Any]] = {key: batches.split(batch, repr(key)) for key, batch in given.items()}
+        for key in IMAGE_KEYS:
+            if key not in columns and isinstance(data.get(key), Tensor):
+                columns[key] = batches.split(data[key], repr(key))
+        for key in (self.tie_key, self.id_key):
+            if key in data:
+                columns[key] = data[key].as_subclass(Tensor).cpu() if isinstance(data[key], Tensor) else data[key]
+        if len({len(column) for column in columns.values()}) > 1:
+            sizes = {key: len(column) for key, column in columns.items()}
+            raise ValueError(f"The keys of a batch must have one length, not {sizes}. Is it a single sample?")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] if given else []
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        return {**data, **_collated(self._each(self._items(data)), data)}
+
+    def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        """Invert a batch, or one item of it as ``decollate_batch`` gives it."""
+        if not any(getattr(image, "is_batch", False) for image in self._given(data).values()):
+            return super().inverse(data)
+        items = [
+            {key: self._undone(image, key) for key, image in self._given(item).items()} for item in self._items(data)
+        ]
+        return {**data, **_collated(items, data)}
+
+
+def _collated(items: Sequence[Mapping[Hashable, Tensor]], like: Mapping[Hashable, Any]) -> dict[Hashable, Tensor]:
+    return {key: batches.joined([item[key] for item in items], like[key]) for key in (items[0] if items else ())}
+
+
+RandGeodesicBatchD = RandGeodesicBatchDict = RandGeodesicBatchd

@@ -1,0 +1,84 @@
+"""Choose class-balanced patch centres, on the labels' own device and at a cost that does not grow with them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import images
+
+_PROBES = 4096
+_SHIFTS = np.linspace(1, 0, 9)
+
+
+class Pool(NamedTuple):
+    """The voxels of one class: a test of flat indices, or of all voxels, and their list where it is known."""
+
+    holds: Callable[[Any], Tensor]
+    device: torch.device
+    listed: Tensor | None = None
+
+
+def listed_pool(indices: Any) -> Pool:
+    """The pool of the sorted flat indices that ``FgBgToIndicesd`` leaves."""
+    listed = images.voxels(indices if isinstance(indices, Tensor) else np.asarray(indices))
+
+    def holds(flat: Tensor) -> Tensor:
+        return listed[torch.searchsorted(listed, flat.to(listed.dtype)).clamp(max=len(listed) - 1)] == flat
+
+    return Pool(holds, listed.device, listed)
+
+
+def label_pools(label: Tensor, image: Tensor | None, threshold: float) -> tuple[Pool, Pool]:
+    """Foreground and background as MONAI's ``map_binary_to_indices`` has them."""
+    label = label[1:] if len(label) > 1 else label
+
+    def read(values: Tensor, flat: Tensor | None) -> Tensor:
+        return values if flat is None else values[(slice(None), *_unravelled(flat, values.shape[1:]))]
+
+    def foreground(flat: Tensor | None) -> Tensor:
+        return (read(label, flat) != 0).any(0)
+
+    def background(flat: Tensor | None) -> Tensor:
+        return ~foreground(flat) if image is None else ~foreground(flat) & (read(image, flat) > threshold).any(0)
+
+    return Pool(foreground, label.device), Pool(background, label.device)
+
+
+def _unravelled(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+def _pulled_in(pool: Pool, flat: Tensor, shape: Sequence[int], size: Sequence[int]) -> Tensor:
+    """A voxel, moved towards where the whole patch would lie inside the image for as long as it keeps its class."""
+    shifts = kernels.upload(_SHIFTS, flat.float())
+    tried = torch.zeros_like(flat)
+    for x, n, patch in zip(_unravelled(flat, shape), shape, size, strict=True):
+        low, high = (patch // 2, n - patch + patch // 2) if patch <= n else (n // 2, n // 2)
+        tried = tried * n + x + ((x.clamp(low, high) - x) * shifts).round().long()
+    return tried.gather(0, pool.holds(tried).byte().argmax()[None])
+
+
+def propose(pool: Pool, shape: Sequence[int], size: Sequence[int], rng: np.random.RandomState) -> Tensor:
+    """A uniform draw from the pool, as (dims,) indices on its device; negative if random probes found none."""
+    like = torch.empty(0, dtype=torch.int64, device=pool.device)
+    if pool.listed is None:
+        probes = kernels.upload(rng.randint(math.prod(shape), size=_PROBES, dtype=np.int64), like)
+        found = pool.holds(probes)
+        flat, any_found = probes.gather(0, found.byte().argmax()[None]), found.any()
+    elif len(pool.listed):
+        flat, any_found = pool.listed[rng.randint(len(pool.listed))][None].long(), like.new_ones((), dtype=torch.bool)
+    else:
+        return like.new_full((len(shape),), -1)
+    return torch.where(any_found, torch.cat(_unravelled(_pulled_in(pool, flat, shape, size), shape)), -1)
+
+
+def enumerated(pool: Pool) -> Pool:
+    """The pool with its voxels listed, for a class too rare for probes to find."""
+    return pool if pool.listed is not None else pool._replace(listed=pool.holds(None).flatten().nonzero()[:, 0])

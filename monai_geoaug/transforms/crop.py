@@ -1,0 +1,164 @@
+"""Deformed patches, cut straight from the whole volume."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.config import KeysCollection
+from monai.transforms import MultiSampleTrait
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Deformation, Grid, images
+from monai_geoaug.geometry.grid import moved
+from monai_geoaug.kernels import Padding
+from monai_geoaug.models.loading import ModelLike
+from monai_geoaug.models.route import fetch, realise
+from monai_geoaug.transforms import centres
+from monai_geoaug.transforms.base import Sample
+from monai_geoaug.transforms.deform import RandGeodesicDeformd
+from monai_geoaug.transforms.keys import ready
+
+
+class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
+    """Class-balanced patches, each under a deformation of its own. Only the patches' voxels are resampled.
+
+    A centre is drawn as ``RandCropByPosNegLabeld`` draws it, and the patch is cut around wherever the deformation
+    takes that voxel. Near a face, the centre moves inwards only as far as it keeps its class.
+
+    Args:
+        keys: channel-first 2D or 3D images.
+        model: as for ``RandGeodesicDeformd``.
+        spatial_size: the patch's shape. It may exceed the image's, and is then padded.
+        label_key: the labels whose foreground and background are balanced; by default the first key with labels.
+            Without any, centres are uniform.
+        pos: with ``neg``, the odds of a foreground centre.
+        neg: the odds of a background centre.
+        num_samples: how many patches to return, as a list.
+        image_key: an image that limits the background to where it exceeds ``image_threshold``.
+        image_threshold: see ``image_key``.
+        fg_indices_key: where ``FgBgToIndicesd`` left the foreground's indices. The patches do not keep them.
+        bg_indices_key: likewise for the background.
+        prob: how often a patch is deformed. The others are plain crops.
+        options: any other keyword of ``RandGeodesicDeformd``.
+
+    Example::
+
+        RandGeodesicCropd(["image", "label"], model, spatial_size=(96, 96, 96), label_key="label", num_samples=4)
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        model: ModelLike = None,
+        *,
+        spatial_size: Sequence[int] | int,
+        label_key: Hashable | None = None,
+        pos: float = 1.0,
+        neg: float = 1.0,
+        num_samples: int = 1,
+        image_key: Hashable | None = None,
+        image_threshold: float = 0.0,
+        fg_indices_key: Hashable | None = None,
+        bg_indices_key: Hashable | None = None,
+        prob: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(keys, model, prob, spatial_size=spatial_size, **options)
+        if min(pos, neg) < 0 or pos + neg == 0 or num_samples < 1:
+            raise ValueError(
+                f"pos and neg must be odds, and num_samples at least 1, not {pos}, {neg} and {num_samples}."
+            )
+        if (fg_indices_key is None) != (bg_indices_key is None):
+            raise ValueError("Give fg_indices_key and bg_indices_key together.")
+        self.label_key, self.image_key, self.image_threshold = label_key, image_key, image_threshold
+        self.pos_ratio, self.num_samples, self.index_keys = (
+            pos / (pos + neg),
+            num_samples,
+            (fg_indices_key, bg_indices_key),
+        )
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
+        rest = {key: value for key, value in data.items() if key not in self.index_keys}
+        if not self._given(data):
+            return [dict(rest) for _ in range(self.num_samples)]
+        rng, sample = self._generator(), self._sample_of(data)
+        points = self._centres(data, sample, rng)
+        requests = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
+        # On the host, since each patch's place depends on its deformation.
+        drawn = iter(realise([request for request in requests if request], torch.device("cpu"), self.model.folds))
+        deformations = [next(drawn) if request else Deformation.affine(sample.placed.grid) for request in requests]
+        return [
+            {**rest, **self._patch(sample, deformation, point)}
+            for deformation, point in zip(deformations, points, strict=True)
+        ]
+
+    def _output_grid(self, grid: Grid) -> Grid:
+        return grid
+
+    def _padding_back(self, padding: Padding) -> Padding:
+        return 0.0
+
+    def _patch(self, sample: Sample, deformation: Deformation, point: np.ndarray) -> dict[Hashable, Tensor]:
+        start = torch.tensor(point[:, None], dtype=torch.float32)
+        centre = kernels.map_points(deformation.pull.inverse(), start)[:, 0].double().numpy()
+        ontos = {}
+        for key, grid in sample.grids.items():
+            size, middle = self._size(grid), moved(grid.world_to_voxel, centre)
+            # Rounding errors must not blur a patch that is not deformed.
+            middle = np.where(np.abs(middle - middle.round()) < 1e-2, middle.round(), middle)
+            ontos[key] = grid.window(middle - np.array(size) // 2, size)
+        return self._resampled(sample, deformation, ontos)
+
+    def _pools(self, data: Mapping[Hashable, Any], sample: Sample) -> tuple[Sequence[centres.Pool], Grid]:
+        """The foreground and the background, and the grid that they are on."""
+        labels = (key for key in sample.images if self._readings[key].mode != "bilinear")
+        key = next(labels, None) if self.label_key is None else self.label_key
+        grid = sample.grids.get(key, sample.placed.grid)
+        if all(name is not None and name in data for name in self.index_keys):
+            return [centres.listed_pool(data[name]) for name in self.index_keys], grid
+
+        def values(name: Hashable) -> Tensor:
+            if name not in data:
+                raise KeyError(
+                    f"RandGeodesicCropd needs {name!r} to choose centres, but the sample has only {list(data)}."
+                )
+            image = images.voxels(
+                sample.images[name] if name in sample.images else ready(data[name], name, self.device)
+            )
+            if image[0].numel() != np.prod(grid.shape):
+                raise ValueError(
+                    f"{name!r} has the shape {tuple(image.shape)}, but centres are chosen on {grid.shape}."
+                )
+            return images.in_dims(image, grid)
+
+        label = torch.zeros(()).to(sample.device).expand(1, *grid.shape) if key is None else values(key)
+        pools = centres.label_pools(
+            label, None if self.image_key is None else values(self.image_key), self.image_threshold
+        )
+        return (pools[1], pools[1]) if key is None else pools, grid
+
+    def _centres(self, data: Mapping[Hashable, Any], sample: Sample, rng: np.random.RandomState) -> np.ndarray:
+        """(num_samples, dims) world points of the input. If a class has no voxel, the other stands in."""
+        pools, grid = self._pools(data, sample)
+        pools, size = list(pools), self._size(grid)
+        classes = (rng.random_sample(self.num_samples) >= self.pos_ratio).astype(int).tolist()
+        proposed = torch.stack([centres.propose(pools[n], grid.shape, size, rng) for n in classes])
+        voxels, *signatures = fetch([proposed, *(points for points, _ in sample.placed.checks)])
+        sample.placed.confirm(signatures)
+        for row, wanted in enumerate(classes):
+            for n in (wanted, 1 - wanted):
+                if voxels[row, 0] < 0:
+                    pools[n] = centres.enumerated(pools[n])
+                    voxels[row] = centres.propose(pools[n], grid.shape, size, rng).cpu()
+        if voxels.min() < 0:
+            raise ValueError(
+                "There is no voxel to centre a patch on: no foreground, and nothing above image_threshold."
+            )
+        return moved(grid.voxel_to_world, voxels.double().numpy())
+
+
+RandGeodesicCropD = RandGeodesicCropDict = RandGeodesicCropd

@@ -1,0 +1,41 @@
+"""The random affine that a user adds to a deformation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from monai.utils import ensure_tuple, issequenceiterable
+
+from monai_geoaug.geometry import Grid, affine
+from monai_geoaug.geometry.grid import about
+
+Range = Sequence[tuple[float, float] | Sequence[float] | float | None] | float | None
+
+
+def _bounds(name: str, given: Range) -> np.ndarray:
+    """(3, 2) lows and highs. As in MONAI, a number ``f`` is ``(-f, f)``, and axes that are not named stay still."""
+    entries = [entry if issequenceiterable(entry) else (-(entry or 0), entry or 0) for entry in ensure_tuple(given)]
+    if len(entries) > 3 or any(len(entry) != 2 or not np.isfinite(entry).all() for entry in entries):
+        raise ValueError(f"{name} takes, for each of up to three axes, a number or a (low, high) pair, not {given!r}.")
+    return np.array([*entries, *[(0, 0)] * (3 - len(entries))], dtype=float)
+
+
+class Motion:
+    """Turns in radians about the world's axes, scale factors less one, and shifts in mm, all of the anatomy."""
+
+    def __init__(self, rotate_range: Range, scale_range: Range, translate_range: Range) -> None:
+        ranges = {"rotate_range": rotate_range, "scale_range": scale_range, "translate_range": translate_range}
+        self._bounds = np.stack([_bounds(name, given) for name, given in ranges.items()])
+        self._still = not self._bounds.any()
+        if self._bounds[1].min() <= -1:
+            raise ValueError(f"scale_range is added to 1, so it must stay above -1, not {scale_range!r}.")
+
+    def draw(self, rng: np.random.RandomState, grid: Grid) -> np.ndarray | None:
+        """A world affine about the centre of ``grid``; None if there are no ranges."""
+        if self._still:
+            return None
+        angles, growth, shift = rng.uniform(self._bounds[..., 0], self._bounds[..., 1])
+        matrix = about(affine.rotation(angles, grid.dims) * (1 + growth[: grid.dims]), grid.centre)
+        matrix[:-1, -1] += shift[: grid.dims]
+        return matrix

@@ -1,0 +1,80 @@
+"""What a transform leaves in an image's history, and how that is undone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from monai.data import MetaTensor
+from monai.transforms import InvertibleTransform
+from monai.utils import TraceKeys
+from torch import Tensor
+
+from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.kernels import Mode, Padding
+from monai_geoaug.transforms.keys import output, ready
+
+
+@dataclass(frozen=True, eq=False)
+class Warp:
+    """One key's resampling, from ``grid`` onto ``onto``. ``seen`` is the grid that the result's own affine gives."""
+
+    deformation: Deformation
+    grid: Grid
+    onto: Grid
+    seen: Grid
+    padding: Padding
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Warp:
+        return self
+
+
+def push(
+    image: Tensor, owner: InvertibleTransform, model: str, warp: Warp | None = None, mode: Mode = "bilinear"
+) -> Tensor:
+    """Add one record to a fresh result's history; without ``warp``, that of a skipped call."""
+    if isinstance(image, MetaTensor) and owner.tracing:
+        image.applied_operations.append(
+            {
+                TraceKeys.CLASS_NAME: type(owner).__name__,
+                TraceKeys.ID: id(owner),
+                TraceKeys.TRACING: True,
+                TraceKeys.DO_TRANSFORM: warp is not None,
+                # Invertd looks for an entry named "mode", to turn it into "nearest".
+                TraceKeys.EXTRA_INFO: {"model": model, "mode": mode, "warp": warp},
+            }
+        )
+    return image
+
+
+def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor:
+    """Invert the last record of an image, which must be one that ``owner`` or a copy of it pushed."""
+    name = type(owner).__name__
+    if not isinstance(image, MetaTensor) or not (image.applied_operations or image.pending_operations):
+        raise RuntimeError(f"{name} cannot invert {key!r}, which has no history. It needs set_track_meta(True).")
+    image = ready(image, key)
+    record = image.applied_operations[-1]
+    if record.get(TraceKeys.CLASS_NAME) != name:
+        raise RuntimeError(
+            f"{name} cannot invert {key!r}, whose last transform was {record.get(TraceKeys.CLASS_NAME)}. Invert "
+            "transforms in the reverse of their order, as Invertd and Compose.inverse do."
+        )
+    if record[TraceKeys.EXTRA_INFO]["model"] != model:
+        raise RuntimeError(f"{name} cannot invert {key!r}, which was last deformed with another model.")
+    warp: Warp | None = record[TraceKeys.EXTRA_INFO]["warp"]
+    values, regrid = image.as_tensor(), None
+    if warp is not None:
+        found = Grid.of(image)
+        if found.shape != warp.seen.shape or np.abs(found.corners - warp.seen.corners).max() > found.spacing.max():
+            raise RuntimeError(
+                f"{name} cannot invert {key!r}: it produced the shape {warp.seen.shape} about {warp.seen.centre.round(1)}, "
+                f"but was given {found.shape} about {found.centre.round(1)}. Undo what changed the grid first."
+            )
+        source = images.source_of(image, images.as_mode(record[TraceKeys.EXTRA_INFO]["mode"]), warp.padding)
+        (values,) = warp.deformation.inverse().resample([Resampling(source, warp.onto, warp.grid)])
+        values, regrid = images.shaped_like(values, image), warp.onto.indices_of(warp.grid)
+    result = output(values, image, regrid)
+    if isinstance(result, MetaTensor):
+        result.applied_operations.pop()
+    return result
