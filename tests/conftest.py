@@ -1,7 +1,28 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
+import torch
+from monai.data import set_track_meta
+from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
+
+from monai_geoaug import GeodesicSubspace
+from monai_geoaug.io.phantoms import write_phantoms
+
+KEYS = ["image", "label"]
+SHAPE = (30, 34, 26)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(autouse=True)
+def _metadata_back_on():
+    yield
+    set_track_meta(True)
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +30,55 @@ def data_dir():
     if "GEOAUG_DATA" not in os.environ:
         pytest.skip("needs real scans: set GEOAUG_DATA to the folder of data sets")
     return Path(os.environ["GEOAUG_DATA"])
+
+
+@pytest.fixture(scope="session")
+def real_files(data_dir):
+    """The data list of one split of a real data set."""
+
+    def listed(name, split="train"):
+        names = json.loads((data_dir / name / "split.json").read_text())[split]
+        return [{key: str(data_dir / name / f"{key}s" / file) for key in KEYS} for file in names]
+
+    return listed
+
+
+@pytest.fixture(scope="session")
+def load():
+    return Compose([LoadImaged(KEYS, allow_missing_keys=True), EnsureChannelFirstd(KEYS, allow_missing_keys=True)])
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """Six labelled 3D phantoms, on which ``model`` and ``pairwise_model`` are fitted."""
+    return write_phantoms(tmp_path_factory.mktemp("cohort"), 6, SHAPE, 3.0)
+
+
+@pytest.fixture(scope="session")
+def unseen_files(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("unseen"), 2, SHAPE, 3.0, first_seed=100)
+
+
+@pytest.fixture(scope="session")
+def files_2d(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("cohort_2d"), 8, (56, 48), 1.5)
+
+
+@pytest.fixture(scope="session")
+def model(files):
+    return GeodesicSubspace.fit(files, progress=False)
+
+
+@pytest.fixture(scope="session")
+def pairwise_model(files):
+    return GeodesicSubspace.fit(files[:4], strategy="pairwise", progress=False)
+
+
+@pytest.fixture(scope="session")
+def model_2d(files_2d):
+    return GeodesicSubspace.fit(files_2d, progress=False)
+
+
+@pytest.fixture(scope="session")
+def hippocampus_model(real_files):
+    return GeodesicSubspace.fit(real_files("hippocampus")[:12], progress=False)

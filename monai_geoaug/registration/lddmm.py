@@ -38,7 +38,7 @@ class RegistrationSettings:
 
     similarity: Similarity = "lncc"
     metric: Metric = field(default_factory=GaussianMetric)
-    regularity: float = 15.0
+    regularity: float = 50.0
     label_weight: float = 1.0
     window: float = 2.0
     evaluations: tuple[int, ...] = (10, 14, 12)
