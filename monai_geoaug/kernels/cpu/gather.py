@@ -7,14 +7,34 @@ image is a volume with one plane.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel
 
 BORDER, REFLECTION, FILL = range(3)
 
 _BLOCK = 512
+_ROW = _BLOCK + 16  # Rows a power of two apart would compete for the same cache sets.
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
+
+
+@intrinsic
+def _prefetch(typing: Any, image: Any, at: Any) -> Any:
+    """Ask for ``image[at]`` to be brought into the cache. It is a hint: ``at`` may lie beyond the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.gep(context.make_array(image)(context, builder, arguments[0]).data, [arguments[1]])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))])
+
+    return types.void(image, at), generate
 
 
 @helper
@@ -71,9 +91,16 @@ def _pad(points: np.ndarray, at: int, layout: np.ndarray, fill: float, out: np.n
 
 
 @helper
+def _look_ahead(image: np.ndarray, steps: tuple, cell: np.uint64) -> None:
+    """Reads that wander between rows defeat the processor's own prefetching, and a large scan then waits for memory."""
+    _prefetch(image, cell + steps[0] + steps[0] + steps[0])
+
+
+@helper
 def _read_bilinear(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
     x, y, z = fractions[0], fractions[1], fractions[2]
     for n in range(len(out)):
+        _look_ahead(image, steps, cells[n])
         c = _corners(image, cells[n], steps)
         near = _lerp(_lerp(c[0], c[1], z[n]), _lerp(c[2], c[3], z[n]), y[n])
         far = _lerp(_lerp(c[4], c[5], z[n]), _lerp(c[6], c[7], z[n]), y[n])
@@ -84,6 +111,7 @@ def _read_bilinear(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions
 def _read_nearest(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
     x, y, z, stay = fractions[0], fractions[1], fractions[2], np.uint64(0)
     for n in range(len(out)):
+        _look_ahead(image, steps, cells[n])
         at = cells[n] + (steps[0] if x[n] >= _HALF else stay) + (steps[1] if y[n] >= _HALF else stay)
         out[n] = image[at + (steps[2] if z[n] >= _HALF else stay)]
 
@@ -100,25 +128,57 @@ def _support(c: tuple, value: int, x: float, y: float, z: float) -> float:
 
 
 @helper
-def _read_label(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
-    x, y, z = fractions[0], fractions[1], fractions[2]
+def _better(c: tuple, value: int, x: float, y: float, z: float, best: tuple) -> tuple:
+    support = _support(c, value, x, y, z)
+    return (value, support) if support > best[1] else best
+
+
+@helper
+def _read_label(
+    image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray, scratch: tuple
+) -> None:
+    """Only points on a boundary need a vote. They are packed together, so that it is vectorised and has no branch."""
+    places, packed, shares = scratch
+    count = np.uint64(0)
     for n in range(len(out)):
+        _look_ahead(image, steps, cells[n])
         c = _corners(image, cells[n], steps)
-        best = c[0]
-        if (
-            (best ^ c[1])
-            | (best ^ c[2])
-            | (best ^ c[3])
-            | (best ^ c[4])
-            | (best ^ c[5])
-            | (best ^ c[6])
-            | (best ^ c[7])
-        ):
-            most = _ZERO
-            for value in c:
-                support = _support(c, value, x[n], y[n], z[n])
-                best, most = (value, support) if support > most else (best, most)
-        out[n] = best
+        out[n], places[count] = c[0], n
+        count += np.uint64(
+            (c[0] ^ c[1])
+            | (c[0] ^ c[2])
+            | (c[0] ^ c[3])
+            | (c[0] ^ c[4])
+            | (c[0] ^ c[5])
+            | (c[0] ^ c[6])
+            | (c[0] ^ c[7])
+            != 0
+        )
+    for m in range(np.int64(count)):
+        at = places[m]
+        c = _corners(image, cells[at], steps)
+        for corner in range(8):
+            packed[corner * _ROW + m] = c[corner]
+        for axis in range(3):
+            shares[axis * _ROW + m] = fractions[axis, at]
+    for m in range(np.int64(count)):
+        c = (
+            packed[m],
+            packed[_ROW + m],
+            packed[2 * _ROW + m],
+            packed[3 * _ROW + m],
+            packed[4 * _ROW + m],
+            packed[5 * _ROW + m],
+            packed[6 * _ROW + m],
+            packed[7 * _ROW + m],
+        )
+        x, y, z = shares[m], shares[_ROW + m], shares[2 * _ROW + m]
+        best = _better(c, c[1], x, y, z, (c[0], _support(c, c[0], x, y, z)))
+        best = _better(c, c[3], x, y, z, _better(c, c[2], x, y, z, best))
+        best = _better(c, c[5], x, y, z, _better(c, c[4], x, y, z, best))
+        packed[m] = _better(c, c[7], x, y, z, _better(c, c[6], x, y, z, best))[0]
+    for m in range(np.int64(count)):
+        out[places[m]] = packed[m]
 
 
 @kernel
@@ -131,8 +191,8 @@ def blend(
         count = min(_BLOCK, points.shape[1] - at)
         _place(points, at, layout, padding, cells[:count], fractions)
         for channel in range(layout[0, 0]):
-            part = out[channel, to + at : to + at + count]
-            _read_bilinear(image[channel * layout[1, 0] :], _steps(layout), cells, fractions, part)
+            values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
+            _read_bilinear(values, _steps(layout), cells, fractions, part)
             if padding == FILL:
                 _pad(points, at, layout, fill[0], part)
 
@@ -149,16 +209,17 @@ def pick(
     vote: bool,
 ) -> None:
     """As ``blend``, but copy the nearest value or the one with most weight. Any dtype comes viewed as integers."""
+    scratch = np.empty(_ROW, np.uint32), np.empty(8 * _ROW, image.dtype), np.empty(3 * _ROW, np.float32)
     cells, fractions = np.empty(_BLOCK, np.uint64), np.zeros((3, _BLOCK), np.float32)
     for at in range(0, points.shape[1], _BLOCK):
         count = min(_BLOCK, points.shape[1] - at)
         _place(points, at, layout, padding, cells[:count], fractions)
         for channel in range(layout[0, 0]):
-            part = out[channel, to + at : to + at + count]
+            values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
             if vote:
-                _read_label(image[channel * layout[1, 0] :], _steps(layout), cells, fractions, part)
+                _read_label(values, _steps(layout), cells, fractions, part, scratch)
             else:
-                _read_nearest(image[channel * layout[1, 0] :], _steps(layout), cells, fractions, part)
+                _read_nearest(values, _steps(layout), cells, fractions, part)
             if padding == FILL:
                 _pad(points, at, layout, fill[0], part)
 

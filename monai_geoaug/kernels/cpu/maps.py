@@ -11,6 +11,7 @@ from monai_geoaug.kernels.cpu.jit import helper, kernel
 
 _ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
 _NEWTON_STEPS = 60
+_RUN = 80  # Points that take a step together. Its rows of scratch space must not be a power of two apart.
 
 
 @helper
@@ -19,8 +20,8 @@ def _cell(x: float, size: int) -> tuple[int, float, float]:
     last = np.float32(size - 1)
     held = x if x > _ZERO else _ZERO
     held = held if held < last else last
-    low = min(np.int32(held), max(size - 2, 0))
-    return low, held - np.float32(low), _ONE if held == x else _ZERO
+    low = min(np.floor(held), max(last - _ONE, _ZERO))
+    return np.int32(low), held - low, _ONE if held == x else _ZERO
 
 
 @kernel
@@ -94,13 +95,19 @@ def transform(affine: np.ndarray, points: np.ndarray) -> None:
 
 
 @helper
-def _component(flat: np.ndarray, at: np.uint64, steps: tuple, x: float, y: float, z: float) -> tuple:
-    """One component of the field within a cell, and its three derivatives."""
+def _eight(flat: np.ndarray, at: int, steps: tuple) -> tuple:
+    """One component of a field at the corners of a cell."""
     i, j, k = steps
-    c0, c2, c4, c6 = flat[at], flat[at + j], flat[at + i], flat[at + i + j]
-    e0, e1, e2, e3 = flat[at + k] - c0, flat[at + j + k] - c2, flat[at + i + k] - c4, flat[at + i + j + k] - c6
-    r0, r2 = c0 + z * e0, c4 + z * e2
-    near_slope, far_slope = c2 + z * e1 - r0, c6 + z * e3 - r2
+    near = flat[at], flat[at + k], flat[at + j], flat[at + j + k]
+    return near + (flat[at + i], flat[at + i + k], flat[at + i + j], flat[at + i + j + k])  # noqa: RUF005
+
+
+@helper
+def _component(c: tuple, x: float, y: float, z: float) -> tuple:
+    """One component of the field within a cell, and its three derivatives."""
+    e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
+    r0, r2 = c[0] + z * e0, c[4] + z * e2
+    near_slope, far_slope = c[2] + z * e1 - r0, c[6] + z * e3 - r2
     near = r0 + y * near_slope
     across = r2 + y * far_slope - near
     near_edge = e0 + y * (e1 - e0)
@@ -109,15 +116,31 @@ def _component(flat: np.ndarray, at: np.uint64, steps: tuple, x: float, y: float
 
 
 @helper
+def _offset(sizes: tuple, p: tuple) -> np.uint32:
+    return np.uint32(
+        (_cell(p[0], sizes[0])[0] * sizes[1] + _cell(p[1], sizes[1])[0]) * sizes[2] + _cell(p[2], sizes[2])[0]
+    )
+
+
+@helper
+def _corners(flat: np.ndarray, at: int, steps: tuple, volume: int) -> tuple:
+    return _eight(flat, at, steps), _eight(flat, at + volume, steps), _eight(flat, at + volume + volume, steps)
+
+
+@helper
 def _newton(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tuple) -> tuple:
+    return _step(_corners(flat, np.uint64(_offset(sizes, p)), steps, np.uint64(len(flat) // 3)), sizes, p, goal)
+
+
+@helper
+def _step(corners: tuple, sizes: tuple, p: tuple, goal: tuple) -> tuple:
     """The Newton step from ``p`` towards the point that the map sends to ``goal``, and the squared miss at ``p``."""
-    i, x, in_x = _cell(p[0], sizes[0])
-    j, y, in_y = _cell(p[1], sizes[1])
-    k, z, in_z = _cell(p[2], sizes[2])
-    at, volume = np.uint64((i * sizes[1] + j) * sizes[2] + k), np.uint64(sizes[0] * sizes[1] * sizes[2])
-    u, a0, a1, a2 = _component(flat, at, steps, x, y, z)
-    v, b0, b1, b2 = _component(flat, at + volume, steps, x, y, z)
-    w, c0, c1, c2 = _component(flat, at + volume + volume, steps, x, y, z)
+    _, x, in_x = _cell(p[0], sizes[0])
+    _, y, in_y = _cell(p[1], sizes[1])
+    _, z, in_z = _cell(p[2], sizes[2])
+    u, a0, a1, a2 = _component(corners[0], x, y, z)
+    v, b0, b1, b2 = _component(corners[1], x, y, z)
+    w, c0, c1, c2 = _component(corners[2], x, y, z)
     a0, a1, a2 = a0 * in_x + _ONE, a1 * in_y, a2 * in_z
     b0, b1, b2 = b0 * in_x, b1 * in_y + _ONE, b2 * in_z
     c0, c1, c2 = c0 * in_x, c1 * in_y, c2 * in_z + _ONE
@@ -138,11 +161,56 @@ def _limit(step: float) -> float:
     return min(max(step, -_TWO), _TWO)
 
 
+@helper
+def _converge(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tuple, limit: float) -> tuple:
+    dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
+    if not error < _ONE:  # The rows before belong to another plane.
+        p = goal
+        dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
+    for _ in range(_NEWTON_STEPS):
+        length = max(abs(dx), abs(dy), abs(dz))
+        if length < limit:
+            break
+        dx, dy, dz = _limit(dx), _limit(dy), _limit(dz)
+        trial = (p[0] + dx, p[1] + dy, p[2] + dz)
+        result = _newton(flat, sizes, steps, trial, goal)
+        if result[3] < error or length < 0.01:
+            p, (dx, dy, dz, error) = trial, result
+        else:
+            dx, dy, dz = _HALF * dx, _HALF * dy, _HALF * dz
+    return p[0] + dx, p[1] + dy, p[2] + dz
+
+
+@helper
+def _first_steps(flat: np.ndarray, sizes: tuple, steps: tuple, count: int, cells: np.ndarray, work: np.ndarray) -> None:
+    """One step for a run of points. Their cells' corners are packed into rows first, so that it is vectorised.
+
+    ``work`` has rows of ``_RUN``: 3 of points, which move, 3 of goals, 1 for the steps' squared lengths, and 24 more.
+    """
+    for n in range(count):
+        cells[n] = _offset(sizes, (work[n], work[_RUN + n], work[2 * _RUN + n]))
+    for n in range(count):
+        corners = _corners(flat, np.uint64(cells[n]), steps, np.uint64(len(flat) // 3))
+        for corner in range(8):
+            work[(7 + corner) * _RUN + n] = corners[0][corner]
+            work[(15 + corner) * _RUN + n] = corners[1][corner]
+            work[(23 + corner) * _RUN + n] = corners[2][corner]
+    for n in range(count):
+        p, goal = (
+            (work[n], work[_RUN + n], work[2 * _RUN + n]),
+            (work[3 * _RUN + n], work[4 * _RUN + n], work[5 * _RUN + n]),
+        )
+        dx, dy, dz, _ = _step(_corners(work, 7 * _RUN + n, (4 * _RUN, 2 * _RUN, _RUN), 8 * _RUN), sizes, p, goal)
+        work[n], work[_RUN + n], work[2 * _RUN + n] = p[0] + dx, p[1] + dy, p[2] + dz
+        work[6 * _RUN + n] = dx * dx + dy * dy + dz * dz
+
+
 @kernel
 def solve(field: np.ndarray, points: np.ndarray, width: int, tolerance: float) -> None:
     """Replace each of the (3, n) ``points`` by the point that ``p + field(p)`` sends there, as ``plain._solve`` does.
 
-    Points that are rows of ``width`` start from the solutions in the two rows before, and mostly need one step.
+    Points are rows of ``width``. A row starts from the solutions in the two before, and takes one step all together.
+    That is enough for most of its points, and the others go on alone.
     """
     sizes, flat, limit = field.shape[1:], field.ravel(), np.float32(tolerance)
     steps = (
@@ -150,25 +218,20 @@ def solve(field: np.ndarray, points: np.ndarray, width: int, tolerance: float) -
         np.uint64(sizes[2] * (sizes[1] > 1)),
         np.uint64(sizes[2] > 1),
     )
-    x, y, z, back = points[0], points[1], points[2], np.uint64(width)
-    for n in range(np.uint64(len(x))):
-        goal = p = (x[n], y[n], z[n])
-        if n >= back + back:
-            m, k = n - back, n - back - back
-            p = (_TWO * x[m] - x[k], _TWO * y[m] - y[k], _TWO * z[m] - z[k])
-        dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
-        if error > _ONE:  # The rows before belong to another plane.
-            p = goal
-            dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
-        for _ in range(_NEWTON_STEPS):
-            length = max(abs(dx), abs(dy), abs(dz))
-            if length < limit:
-                break
-            dx, dy, dz = _limit(dx), _limit(dy), _limit(dz)
-            trial = (p[0] + dx, p[1] + dy, p[2] + dz)
-            result = _newton(flat, sizes, steps, trial, goal)
-            if result[3] < error or length < 0.01:
-                p, (dx, dy, dz, error) = trial, result
-            else:
-                dx, dy, dz = _HALF * dx, _HALF * dy, _HALF * dz
-        x[n], y[n], z[n] = p[0] + dx, p[1] + dy, p[2] + dz
+    cells, work = np.empty(_RUN, np.uint32), np.empty(31 * _RUN, np.float32)
+    for row in range(0, points.shape[1], width):
+        for at in range(row, row + width, _RUN):
+            count = min(_RUN, row + width - at)
+            last, before = at - min(row, width), at - min(row, 2 * width)
+            for axis in range(3):
+                own, near, far = points[axis, at:], points[axis, last:], points[axis, before:]
+                guess, goal = work[axis * _RUN :], work[(3 + axis) * _RUN :]
+                for n in range(count):
+                    guess[n], goal[n] = _TWO * near[n] - far[n], own[n]
+            _first_steps(flat, sizes, steps, count, cells, work)
+            x, y, z = points[0, at:], points[1, at:], points[2, at:]
+            for n in range(count):
+                p = work[n], work[_RUN + n], work[2 * _RUN + n]
+                if not work[6 * _RUN + n] < limit * limit:
+                    p = _converge(flat, sizes, steps, p, (x[n], y[n], z[n]), limit)
+                x[n], y[n], z[n] = p
