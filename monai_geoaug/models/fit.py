@@ -119,6 +119,17 @@ class Fit:
             return f"it would have to be {np.exp(np.log(stretches).mean()):.2g} times the template's size"
         return None
 
+    def outliers(self, group: int) -> list[int]:
+        """The rows of this template's scans that registered far worse than the rest, or not at all."""
+        own = np.flatnonzero(self.scans["groups"].numpy() == group)
+        scores, typical = self.scans["scores"].numpy()[own], self.typical_scores[group]
+        least = typical - max(6 * np.median(np.abs(scores - typical)), 0.2)
+        return [
+            n
+            for n, score in zip(own.tolist(), scores, strict=True)
+            if score < least or self.fault(group, self.scans["poses"][n].numpy(), score)
+        ]
+
     def without_scans(self) -> Fit:
         """The templates alone."""
         return replace(

@@ -127,7 +127,8 @@ class FittedModel(Model):
         """The ties of fitted scans that have been asked for: views of this model's own tensors."""
         return {}
 
-    def _member(self, index: int) -> Tie:
+    def member(self, index: int) -> Tie:
+        """The tie of the scan at this place in the fitted cohort."""
         row = {name: rows[index] for name, rows in self.fitted.scans.items()}
         if fault := self.fitted.fault(int(row["groups"]), row["poses"].numpy(), float(row["scores"])):
             raise PlacementError(
@@ -152,7 +153,7 @@ class FittedModel(Model):
     def look_up(self, image: Image, scan_id: Any = None) -> Tie | None:
         index = self.fitted.find(identify(image, scan_id))
         if index is not None and index not in self._ties:
-            self._ties[index] = self._member(index)
+            self._ties[index] = self.member(index)
         return None if index is None else self._ties[index]
 
     def trusts_affine(self, tie: Tie) -> bool:
@@ -268,7 +269,7 @@ class FittedModel(Model):
             model=self.fingerprint,
             view=scan.grid,
             pose=pose,
-            signature=placement.ranked(placement.signature(scan.image, scan.grid)),
+            signature=placement.standardised(placement.signature(scan.image, scan.grid)),
             group=group,
             score=score,
             labelled=labelled,

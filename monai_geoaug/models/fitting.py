@@ -57,7 +57,7 @@ def _described(scan: Scan) -> Tensors:
     row = {
         "view_shapes": torch.tensor(scan.grid.shape),
         "view_affines": torch.from_numpy(scan.grid.voxel_to_world),
-        "signatures": placement.ranked(placement.signature(scan.image, scan.grid)).half(),
+        "signatures": placement.standardised(placement.signature(scan.image, scan.grid)).half(),
         "has_labels": torch.tensor(scan.label is not None and bool(scan.label.any())),
         "channels": torch.tensor(len(scan.image)),
     }
@@ -179,13 +179,7 @@ class Fitter:
         """Which scans are fit to be targets. The others are reported."""
         targets, poor = torch.zeros(len(self.cohort), dtype=torch.bool), []
         for group, (own, allowed) in enumerate(zip(members, chosen, strict=True)):
-            scores, typical = fit.scans["scores"][own].numpy(), fit.typical_scores[group]
-            least = typical - max(6 * np.median(np.abs(scores - typical)), 0.2)
-            bad = [
-                n
-                for n, score in zip(own, scores, strict=True)
-                if score < least or fit.fault(group, fit.scans["poses"][n].numpy(), score)
-            ]
+            bad = fit.outliers(group)
             targets[allowed] = True
             targets[bad] = False
             poor += bad
