@@ -3,6 +3,7 @@
 from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
 from monai_geoaug.models import GeodesicSubspace, Model, PlacementError, RandomGeodesics, Tie, load_model
 from monai_geoaug.registration import RegistrationSettings, register
+from monai_geoaug.report import preview
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
 from monai_geoaug.transforms.batch import RandGeodesicBatchD, RandGeodesicBatchd, RandGeodesicBatchDict
 from monai_geoaug.transforms.crop import RandGeodesicCropD, RandGeodesicCropd, RandGeodesicCropDict
@@ -37,5 +38,6 @@ __all__ = [
     "SobolevMetric",
     "Tie",
     "load_model",
+    "preview",
     "register",
 ]

@@ -1,0 +1,86 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, load_model
+from monai_geoaug.models.fit import FitOptions
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.report.cases import listed
+
+DATA = "a folder (plain, images/ and labels/, Decathlon or nnU-Net), a datalist in JSON, or scan files"
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not (text.isdecimal() and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, not {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def device(text: str) -> torch.device:
+    """A device that works. Under torchrun, a bare "cuda" is each process's own card."""
+    if text == "cuda" and "LOCAL_RANK" in os.environ:
+        text = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        return torch.empty(0, device=text).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0].rstrip('.')}") from None
+
+
+def add_output(parser: argparse.ArgumentParser, metavar: str, what: str, default: str | None = None) -> None:
+    what += f" (default: {default})" if default else ""
+    parser.add_argument("-o", "--output", type=path, metavar=metavar, default=default, required=not default, help=what)
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+
+
+def add_work(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=at_least(0), default=0, help="the same seed gives the same result (default: 0)")
+    parser.add_argument("--device", type=device, help="where to register scans, such as cuda (default: cpu)")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help='a model file, a pretrained name such as brain-t1, or "random"')
+
+
+def add_draws(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--label", metavar="FILE", help="the label of a single scan file")
+    parser.add_argument(
+        "--t-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="0 is the scan, 1 its target's shape"
+    )
+    parser.add_argument("--num-targets", type=at_least(1), metavar="N", help="how many shapes a target mixes")
+    parser.add_argument("--references", metavar="DATA", help="a pairwise model's training data, for unseen scans")
+
+
+def model_of(args: argparse.Namespace) -> Model:
+    model = RandomGeodesics() if args.model == "random" else load_model(args.model)
+    if getattr(args, "references", None) is None:
+        return model
+    if not (isinstance(model, GeodesicSubspace) and model.strategy == "pairwise"):
+        raise ValueError(f"--references is for a pairwise model, which {args.model} is not.")
+    return model.with_references(args.references)
+
+
+def data_of(args: argparse.Namespace, model: Model | None = None) -> Any:
+    """The scans that the command names, as ``fit`` takes them, or None if it names none."""
+    data = args.data[0] if len(args.data) == 1 else args.data or None
+    if getattr(args, "label", None) is None:
+        return data
+    entries = listed(data, model) if data else []
+    if len(entries) != 1:
+        raise ValueError("--label goes with a single scan. For more, use a folder with images/ and labels/.")
+    options = model.fitted.options if isinstance(model, FittedModel) else FitOptions()
+    return [{options.image_key: entries[0]["image"], options.label_key: Path(args.label).absolute()}]

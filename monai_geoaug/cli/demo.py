@@ -1,0 +1,94 @@
+"""Fit a small cohort, augment it in a MONAI pipeline, and draw the result. Nothing is downloaded."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
+
+from monai_geoaug.cli import arguments
+from monai_geoaug.cli.outputs import check_outputs, files_in
+from monai_geoaug.io import Cohort, files, read_image
+from monai_geoaug.io.phantoms import write_phantoms
+from monai_geoaug.io.scan import labelled, scan_of
+from monai_geoaug.models import GeodesicSubspace, Model, load_model
+from monai_geoaug.report.cases import listed, template_cases
+from monai_geoaug.report.previews import heading_of, sampled
+from monai_geoaug.report.slices import Shown, Strip, original, strip
+from monai_geoaug.transforms.deform import RandGeodesicDeformd
+
+_PICTURE = "geoaug-demo.png"
+_PRETRAINED = "brain-t1"
+_SCANS, _SAMPLES = 6, 5
+
+_SNIPPET = """\
+To train with it:
+
+    from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
+    from monai_geoaug import GeodesicSubspace, RandGeodesicDeformd
+
+    keys = {keys}
+    model = GeodesicSubspace.fit(train_files)  # The usual list of dictionaries of paths.
+    transform = Compose([
+        LoadImaged(keys),
+        EnsureChannelFirstd(keys),
+        RandGeodesicDeformd(keys, model=model, prob=0.5),
+    ])
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="DIR", help=f"use the first {_SCANS} scans of this folder or datalist")
+    arguments.add_output(parser, "FILE", "the picture", _PICTURE)
+    arguments.add_work(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from monai_geoaug.report import sheet
+
+    sheet.format_of(args.output)
+    given = listed(args.data) if args.data else []
+    # The demo may be run again: a file of its own name is its own.
+    check_outputs([args.output], files_in(given), overwrite=args.overwrite or args.output == Path(_PICTURE))
+    with tempfile.TemporaryDirectory() as folder:
+        items = given[:_SCANS] or write_phantoms(folder, _SCANS)
+        print(f"Fitting on {len(items)} {f'of the {len(given)} scans in {args.data}' if given else 'generated scans'}.")
+        model = GeodesicSubspace.fit(items, device=args.device, seed=args.seed, progress=not args.quiet)
+        item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: "label" in item)
+        keys = [key for key in ("image", "label") if key in item]
+        scan = Cohort([item])[0]
+        heading = f"{heading_of(scan.name) if given else 'A phantom'}, with a model fitted on {len(items)} scans"
+        shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args.seed)]
+        strips = [strip(heading, scan, shown)]
+    with contextlib.suppress(FileNotFoundError):
+        strips.append(_pretrained(args.seed))
+    sheet.draw(strips).write(args.output)
+    print(f"\nThe picture is at {args.output.absolute()}\n")
+    print(_SNIPPET.format(keys=str(keys).replace("'", '"')))
+
+
+def _augmented(item: Mapping[str, Any], model: Model, seed: int) -> Iterator[Shown]:
+    keys, name = list(item), files.paths_in(item["image"])[0]
+    if all(files.suffix(path) in files.NIFTI for path in files_in([item])):
+        loading: list[Any] = [LoadImaged(keys), EnsureChannelFirstd(keys)]
+    else:  # For other formats LoadImaged may need packages that are not installed.
+        loading = [lambda data: {key: read_image(data[key]) for key in keys}]
+    pipeline = Compose([*loading, RandGeodesicDeformd(keys, model=model, prob=1.0)]).set_random_state(seed)
+    for n in range(_SAMPLES):
+        result = pipeline(item)
+        scan = scan_of(result["image"], name)
+        scan = labelled(scan, result["label"], name) if "label" in result else scan
+        yield Shown(f"sample {n + 1}", scan, result["image"].applied_operations[-1]["extra_info"]["warp"].deformation)
+
+
+def _pretrained(seed: int) -> Strip:
+    model = load_model(_PRETRAINED)
+    (case,) = template_cases(model)
+    shown = sampled(model, case, np.random.RandomState(seed), _SAMPLES)
+    return strip(f'The pretrained model "{_PRETRAINED}", on its template', case.scan, shown)

@@ -1,0 +1,75 @@
+"""Learn how a cohort's anatomy varies, and save the model."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from typing import Any
+
+import monai_geoaug
+from monai_geoaug.cli import arguments
+from monai_geoaug.cli.outputs import check_outputs, files_in
+from monai_geoaug.io import list_items
+from monai_geoaug.registration import RegistrationSettings
+from monai_geoaug.registration.similarity import MEASURES
+
+_SHARED = "image_key label_key id_key class_key channel lesion_labels max_scans template device cache_dir seed"
+_SETTINGS = "similarity regularity label_weight evaluations"
+_OWN = {"subspace": "strategy", "mgaug": "num_modes"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    count = arguments.at_least
+    parser.add_argument("data", nargs="+", help=arguments.DATA)
+    arguments.add_output(parser, "FILE", "the model, such as liver.safetensors")
+    arguments.add_work(parser)
+    parser.add_argument("--cache-dir", type=arguments.path, metavar="DIR", help="lets an interrupted fit resume")
+
+    add = parser.add_argument_group("the model").add_argument
+    add("--method", choices=list(_OWN), default="subspace", help="default: subspace")
+    add("--strategy", choices=["atlas", "pairwise"], help="for a subspace (default: atlas)")
+    add("--num-modes", type=_num_modes, metavar="N", help="the Gaussians in MGAug's mixture (default: auto)")
+    add("--max-scans", type=count(2), metavar="N", help="how many scans may shape the template and be targets")
+    add("--template", metavar="FILE", help="an image to use rather than estimate one")
+
+    add = parser.add_argument_group("the data").add_argument
+    add("--image-key", default="image", metavar="KEY", help="where a datalist has its images (default: image)")
+    add("--label-key", default="label", metavar="KEY", help="where it has its labels (default: label)")
+    add("--id-key", metavar="KEY", help="where it has a unique id for each scan")
+    add("--class-key", metavar="KEY", help="where it has each scan's class, for one template a class")
+    add("--channel", type=count(0), metavar="C", help="which channel to register")
+    add("--lesion-labels", type=int, nargs="+", metavar="VALUE", help="label values to leave out of the comparison")
+
+    add, usual = parser.add_argument_group("registration").add_argument, RegistrationSettings()
+    add("--similarity", choices=sorted(MEASURES), help=f"default: {usual.similarity}")
+    add("--regularity", type=float, metavar="W", help=f"higher is smoother (default: {usual.regularity:g})")
+    add("--label-weight", type=float, metavar="W", help=f"0 ignores labels (default: {usual.label_weight:g})")
+    effort = " ".join(map(str, usual.evaluations))
+    add("--evaluations", type=count(1), nargs="+", metavar="N", help=f"for each level, coarsest first ({effort})")
+
+
+def _num_modes(text: str) -> int | str:
+    return text if text == "auto" else arguments.at_least(1)(text)
+
+
+def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
+    return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
+
+
+def run(args: argparse.Namespace) -> None:
+    for method, name in _OWN.items():
+        if method != args.method and _given(args, name):
+            raise ValueError(f"--{name.replace('_', '-')} is for --method {method}.")
+    data, writes = arguments.data_of(args), int(os.environ.get("RANK", 0)) == 0
+    inputs = [*args.data, *files_in([*list_items(data, args.image_key, args.label_key), _given(args, "template")])]
+    if writes:
+        check_outputs([args.output], inputs, overwrite=args.overwrite)
+    kind: Any = monai_geoaug.MGAug if args.method == "mgaug" else monai_geoaug.GeodesicSubspace
+    settings = RegistrationSettings(**_given(args, _SETTINGS))
+    model = kind.fit(data, settings=settings, progress=not args.quiet, **_given(args, f"{_SHARED} {_OWN[args.method]}"))
+    if writes:
+        check_outputs([args.output], inputs, overwrite=args.overwrite)  # Another fit may have got there meanwhile.
+        model.save(args.output)
+        print(f"Wrote {args.output}, fitted on {len(model)} scans.")
+        print(f"Check it with: {shlex.join(['monai-geoaug', 'info', str(args.output), *args.data[:1]])}")

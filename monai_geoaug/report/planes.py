@@ -1,0 +1,90 @@
+"""Choose the slice to show, and turn it the way a viewer would."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.io import Scan, files
+from monai_geoaug.models.placement import is_in_pixels
+
+PLANES = ("sagittal", "coronal", "axial")
+"""In the order of the world axes that they cut across."""
+
+_PIXELS = 560
+_THICK = 1.5  # Slices this much thicker than their pixels are wide are best seen as they were acquired.
+# For each plane: the world axis and sign of down and of right on the page, and the letters at the top and the left.
+_PAGES = (((2, -1), (1, -1), "SA"), ((2, -1), (0, -1), "SR"), ((1, -1), (0, -1), "AR"))
+
+
+class Plane(NamedTuple):
+    """A grid of square pixels that run down and then right, one voxel thick in 3D, and the letters of two edges."""
+
+    grid: Grid
+    letters: str = ""
+
+
+def plane_through(scan: Scan, name: str | None = None) -> Plane:
+    """The scan's own slice that is nearest to the named plane and shows most of its label, else its middle one."""
+    if name not in (None, *PLANES):
+        raise ValueError(f"plane must be one of {', '.join(PLANES)}, not {name!r}.")
+    grid = scan.grid.squared()
+    along = _nearest_axes(grid)
+    if grid.dims == 2:
+        return Plane(_page(grid, grid.centre, along, _flat_directions(scan)))
+    if name is not None:
+        across = PLANES.index(name)
+    else:
+        thick = grid.spacing.max() > _THICK * np.median(grid.spacing)
+        across = along.index(int(grid.spacing.argmax())) if thick else 2
+    down, right, letters = _PAGES[across]
+    centre = (np.array(grid.shape) - 1) / 2
+    centre[along[across]] = _best_slice(scan, along[across])
+    page = _page(grid, moved(scan.grid.voxel_to_world, centre), along, (down, right))
+    return Plane(page, "" if is_in_pixels(scan.grid) else letters)
+
+
+def _nearest_axes(grid: Grid) -> tuple[int, ...]:
+    """For each world axis, the voxel axis that runs most nearly along it."""
+    cosines = np.abs(grid.edges / grid.extent)
+    return max(itertools.permutations(range(grid.dims)), key=lambda order: cosines[range(grid.dims), order].sum())
+
+
+def _flat_directions(scan: Scan) -> tuple[tuple[int, int], ...]:
+    """Down and right for a 2D image. MONAI puts a picture's width first, and an array has its rows first."""
+    if files.suffix(scan.name) in files.PICTURES:
+        return (1, 1), (0, 1)
+    return ((0, 1), (1, 1)) if is_in_pixels(scan.grid) else _PAGES[2][:2]
+
+
+def _best_slice(scan: Scan, axis: int) -> int:
+    count = scan.grid.shape[axis]
+    if scan.label is None or scan.label_grid is None or not scan.label.any():
+        return count // 2
+    where = np.argwhere(scan.label.numpy())
+    where = where[:: len(where) // 200_000 + 1]
+    slices = np.rint(moved(scan.grid.world_to_voxel @ scan.label_grid.voxel_to_world, where)[:, axis]).astype(int)
+    classes = np.unique(scan.label.numpy()[tuple(where.T)], return_inverse=True)[1]
+    areas = np.zeros((count, classes.max() + 1))
+    np.add.at(areas, (slices.clip(0, count - 1), classes), 1)
+    # Each class counts alike, or the largest organ alone would choose.
+    return int(np.sqrt(areas / areas.max(0)).sum(1).argmax())
+
+
+def _page(grid: Grid, centre: np.ndarray, along: tuple[int, ...], directions: tuple[tuple[int, int], ...]) -> Grid:
+    sides = []
+    for world, sign in directions:
+        side = grid.edges[:, along[world]]
+        sides.append(side if side[world] * sign > 0 else -side)
+    lengths = np.linalg.norm(sides, axis=1)
+    pixel = lengths.max() / _PIXELS
+    shape = np.maximum(np.rint(lengths / pixel), 2).astype(int).tolist()
+    units = [side / length for side, length in zip(sides, lengths, strict=True)]
+    if grid.dims == 3:
+        units, shape = [*units, np.cross(*units)], [*shape, 1]
+    linear = np.stack(units, 1) * pixel
+    return Grid(tuple(shape), homogeneous(linear, centre - linear @ (np.array(shape) - 1) / 2))

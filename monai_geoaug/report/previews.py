@@ -1,0 +1,129 @@
+"""A picture of what a model does to scans."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from monai_geoaug.models import Model
+from monai_geoaug.models.base import check_draw_options
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.report.cases import Case, listed, read_case, template_cases
+from monai_geoaug.report.slices import Shown, deformed, original, strip
+
+if TYPE_CHECKING:
+    from monai_geoaug.report.sheet import Sheet
+
+_SAMPLES, _STEPS = 5, 7
+_LONGEST_HEADING = 50
+
+
+def preview(
+    model: ModelLike,
+    data: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    num_scans: int = 2,
+    num_samples: int | None = None,
+    sweep: bool = False,
+    t_range: Sequence[float] | None = None,
+    num_targets: int | None = None,
+    plane: str | None = None,
+    channel: int | None = None,
+    seed: int = 0,
+    device: Any = None,
+    progress: bool = False,
+) -> Sheet:
+    """Draw deformed scans with their label outlines, above their deformed grids and Jacobian maps.
+
+    Args:
+        model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
+        data: one scan, or anything that ``fit`` takes, without a dataset's transforms. By default, the templates.
+        path: where to save the picture too, as .png, .jpg, .pdf or .svg.
+        num_scans: how many of the first scans to show.
+        num_samples: how many deformations of each: 5 beside the original, or 7 steps of a sweep.
+        sweep: follow one geodesic in even steps of t, rather than draw afresh for each column.
+        t_range: as for the transforms. A sweep's default is the model's, widened to take in 0.
+        num_targets: as for the transforms.
+        plane: ``"axial"``, ``"coronal"`` or ``"sagittal"``. By default, that of thick slices, or else axial.
+        channel: which channel to show. By default, the one that was registered, or a colour picture's colours.
+        seed: picks the deformations.
+        device: where to register scans that were not in the fit.
+        progress: show a progress bar.
+
+    Returns:
+        A matplotlib figure, which a notebook displays.
+
+    Example::
+
+        preview(model, train_files)
+    """
+    from monai_geoaug.report import sheet
+
+    check_draw_options(t_range, num_targets)
+    count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples
+    if num_scans < 1 or count < 1:
+        raise ValueError(f"num_scans and num_samples must be at least 1, not {num_scans} and {count}.")
+    if path is not None:
+        sheet.format_of(path)
+    model, rng = as_model(model), np.random.RandomState(seed)
+    if channel is None and data is not None and isinstance(model, FittedModel):
+        channel = model.fitted.options.channel
+    sources: list[Any] = (template_cases(model) if data is None else listed(data, model))[:num_scans]
+    strips = []
+    for n, source in enumerate(tqdm(sources, desc="Drawing", unit="scan", disable=not progress)):
+        case = source if data is None else read_case(source, model, f"Scan {n}", device)
+        shown = (swept if sweep else sampled)(model, case, rng, count, t_range, num_targets)
+        strips.append(strip(heading_of(case.scan.name), case.scan, shown, plane, channel))
+    figure = sheet.draw(strips)
+    if path is not None:
+        figure.write(path)
+    return figure
+
+
+def heading_of(name: str) -> str:
+    """The end of a path, which is the part that tells scans apart."""
+    short = "/".join(Path(name).parts[-2:]).removeprefix("images/").removeprefix("imagesTr/")
+    return short if len(short) <= _LONGEST_HEADING else "\N{HORIZONTAL ELLIPSIS}" + short[1 - _LONGEST_HEADING :]
+
+
+def sampled(
+    model: Model,
+    case: Case,
+    rng: np.random.RandomState,
+    count: int,
+    t_range: Sequence[float] | None = None,
+    num_targets: int | None = None,
+) -> Iterator[Shown]:
+    """The scan, and then independent draws."""
+    yield original(case.scan)
+    for _ in range(count):
+        yield _at(model, case, rng, rng.uniform(*(model.t_range if t_range is None else t_range)), num_targets)
+
+
+def swept(
+    model: Model,
+    case: Case,
+    rng: np.random.RandomState,
+    count: int,
+    t_range: Sequence[float] | None = None,
+    num_targets: int | None = None,
+) -> Iterator[Shown]:
+    """Even steps along one geodesic: the same random state picks the same target at every t."""
+    low, high = (min(model.t_range[0], 0), max(model.t_range[1], 0)) if t_range is None else t_range
+    seed = rng.randint(2**31)
+    for t in np.linspace(low, high, count).round(9).tolist():
+        yield _at(model, case, np.random.RandomState(seed), t, num_targets) if t else original(case.scan)
+
+
+def _at(model: Model, case: Case, rng: np.random.RandomState, t: float, num_targets: int | None) -> Shown:
+    before = model.folds.shortened
+    deformation = model.sample(case.image, rng, tie=case.tie, t_range=(t, t), num_targets=num_targets)
+    note = ", shortened" if model.folds.shortened > before else ""
+    return deformed(f"t = {t:.2f}{note}".replace("-", "\N{MINUS SIGN}"), case.scan, deformation)

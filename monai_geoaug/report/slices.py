@@ -1,0 +1,113 @@
+"""What a picture shows of scans and their deformations, as plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Deformation, Grid, Resampling
+from monai_geoaug.io import Scan
+from monai_geoaug.kernels import Source
+from monai_geoaug.registration.volume import Volume
+from monai_geoaug.report.planes import plane_through
+
+_TAIL = 0.005
+
+
+class Shown(NamedTuple):
+    """A scan as it is after a deformation, and its caption."""
+
+    caption: str
+    scan: Scan
+    deformation: Deformation
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """One column of a picture. Every array is (rows, columns, ...) on the page.
+
+    Attributes:
+        caption: what is written above it.
+        image: one or three channels, on [0, 1].
+        label: integer classes, all zero for an unlabelled scan.
+        origins: the row and the column at which each pixel lay before the deformation.
+        growth: the volume of anatomy at each pixel, over the volume that it had.
+    """
+
+    caption: str
+    image: np.ndarray
+    label: np.ndarray
+    origins: np.ndarray
+    growth: np.ndarray
+
+
+class Strip(NamedTuple):
+    """One scan's row of a picture. ``letters`` name the anatomical directions at the top and at the left."""
+
+    heading: str
+    dims: int
+    letters: str
+    slices: list[Slice]
+
+
+def original(scan: Scan, caption: str = "original") -> Shown:
+    return Shown(caption, scan, Deformation.affine(scan.grid))
+
+
+def deformed(caption: str, scan: Scan, deformation: Deformation) -> Shown:
+    """The scan resampled on its own voxels, so that the picture shows what a network would get."""
+    jobs = [Resampling(Source(scan.image), scan.grid, scan.grid)]
+    if scan.label is not None and scan.label_grid is not None:
+        jobs.append(Resampling(Source(scan.label[None], "label"), scan.label_grid, scan.label_grid))
+    image, *label = deformation.resample(jobs)
+    return Shown(caption, replace(scan, image=image, label=label[0][0] if label else None), deformation)
+
+
+def strip(
+    heading: str, scan: Scan, shown: Iterable[Shown], plane: str | None = None, channel: int | None = None
+) -> Strip:
+    """Cut versions of a scan in one plane, with one window of intensities. Only one is in memory at a time."""
+    page, letters = plane_through(scan, plane)
+    low, high = _window(_intensities(scan, page, channel))
+    slices = [
+        Slice(
+            caption,
+            ((_intensities(version, page, channel) - low) / (high - low)).clip(0, 1),
+            _classes(version, page),
+            _origins(deformation, page),
+            1 / deformation.onto(page).jacobian_determinant().numpy().reshape(page.shape[:2]),
+        )
+        for caption, version, deformation in shown
+    ]
+    return Strip(heading, scan.grid.dims, letters, slices)
+
+
+def _on_page(values: torch.Tensor, page: Grid) -> np.ndarray:
+    return values.reshape(-1, *page.shape[:2]).movedim(0, -1).numpy()
+
+
+def _intensities(scan: Scan, page: Grid, channel: int | None) -> np.ndarray:
+    colour = channel is None and scan.grid.dims == 2 and len(scan.image) in (3, 4)
+    values = scan.image[:3] if colour else scan.channel(channel)[None]
+    return _on_page(Volume(values, scan.grid).onto(page)[0], page)
+
+
+def _window(values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(values, [_TAIL, 1 - _TAIL])
+    return (low, high) if high > low else (values.min(), max(values.max(), values.min() + 1))
+
+
+def _classes(scan: Scan, page: Grid) -> np.ndarray:
+    if scan.label is None or scan.label_grid is None:
+        return np.zeros(page.shape[:2], np.int32)
+    values, in_view = Volume(scan.label[None], scan.label_grid).onto(page, mode="label")
+    return _on_page(values * in_view, page)[..., 0]
+
+
+def _origins(deformation: Deformation, page: Grid) -> np.ndarray:
+    return _on_page(kernels.locate(deformation.voxel_map(page, page, torch.device("cpu")), page.shape)[:2], page)
