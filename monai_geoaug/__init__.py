@@ -2,6 +2,7 @@
 
 from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
 from monai_geoaug.models import GeodesicSubspace, Model, PlacementError, RandomGeodesics, Tie, load_model
+from monai_geoaug.models.mgaug import MGAug, TrainingSettings
 from monai_geoaug.registration import RegistrationSettings, register
 from monai_geoaug.report import preview
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
@@ -21,6 +22,7 @@ __all__ = [
     "GeodesicAlignDict",
     "GeodesicAlignd",
     "GeodesicSubspace",
+    "MGAug",
     "Model",
     "PlacementError",
     "RandGeodesicBatchD",
@@ -37,6 +39,7 @@ __all__ = [
     "RegistrationSettings",
     "SobolevMetric",
     "Tie",
+    "TrainingSettings",
     "load_model",
     "preview",
     "register",

@@ -2,9 +2,19 @@
 
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.loading import load_model
+from monai_geoaug.models.mgaug import MGAug, TrainingSettings
 from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.random import RandomGeodesics
 from monai_geoaug.models.subspace import GeodesicSubspace
 from monai_geoaug.models.tie import Tie
 
-__all__ = ["GeodesicSubspace", "Model", "PlacementError", "RandomGeodesics", "Tie", "load_model"]
+__all__ = [
+    "GeodesicSubspace",
+    "MGAug",
+    "Model",
+    "PlacementError",
+    "RandomGeodesics",
+    "Tie",
+    "TrainingSettings",
+    "load_model",
+]

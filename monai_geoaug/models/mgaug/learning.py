@@ -1,0 +1,44 @@
+"""From a registered cohort to one trained network a template."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from monai_geoaug.models.fit import Fit
+from monai_geoaug.models.fitting import Fitter
+from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.network import Network
+from monai_geoaug.models.mgaug.settings import TrainingSettings
+from monai_geoaug.models.mgaug.shapes import levers
+from monai_geoaug.models.mgaug.start import warm_start
+from monai_geoaug.models.mgaug.training import train
+from monai_geoaug.registration.atlas import joined
+from monai_geoaug.registration.work import Tensors
+
+
+def learn(fitter: Fitter, fit: Fit, group: int, num_modes: int | None, settings: TrainingSettings) -> Network:
+    """The network of one template's scans. It sees nothing of their labels, so its draws are blind."""
+    rows, name = fit.targets[group].tolist(), fit.groups[group]
+    if num_modes is not None and num_modes > len(rows):
+        raise ValueError(
+            f"num_modes={num_modes} needs as many scans, but there are {len(rows)}"
+            f"{f' of class {name!r}' if name else ''} to learn from. Ask for fewer modes, or for 'auto'."
+        )
+    atlas = fit.atlases[group].to(fitter.device or "cpu")
+    likelihood = Likelihood(atlas)
+
+    def task(at: Sequence[int]) -> Tensors:
+        subjects = [fitter.subject(fitter.scan(n)) for n in at]
+        scans = likelihood.observe(subjects, fit.scans["poses"][list(at)], fit.momenta(blind=True)[list(at)])
+        return {name: values.cpu() for name, values in {**scans, "forces": likelihood.forces(scans)}.items()}
+
+    scans, seed = joined(fitter.work.map("Encoding", task, rows, atlas.batch)), [fit.options.seed, group]
+    shapes, rng = scans["shapes"], np.random.default_rng(seed)
+    start = warm_start(shapes, scans.pop("forces"), levers(atlas.space), num_modes, settings, rng)
+    network = train(start, likelihood, scans, settings, seed, fitter.work)
+    # Sigma of equation 8: what x leaves unexplained, wave by wave. Without it draws would vary less than the cohort.
+    explained = network.decode(network.posterior(network.coordinates(shapes))[0].mean)
+    network.residual.copy_((shapes - explained).square().mean(0).sqrt())
+    return network

@@ -1,0 +1,80 @@
+"""How well a shape explains a scan's image (Hossain and Zhang, equations 9 to 11)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import affine
+from monai_geoaug.geometry.grid import homogeneous
+from monai_geoaug.kernels import Source
+from monai_geoaug.models.mgaug.shapes import cells_of, packed, read, transformed, unpacked
+from monai_geoaug.registration.atlas import Atlas, in_frame
+from monai_geoaug.registration.similarity import MEASURES
+from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.work import Tensors
+
+_MOST_VOXELS = 40_000  # Every scan is kept in memory at this size, and is compared thousands of times.
+
+
+class Likelihood:
+    """Compares scans with a warped template as its registrations did, so that both prefer the same momenta.
+
+    Scans are given as ``observe`` returns them, on the template's device.
+    """
+
+    def __init__(self, atlas: Atlas) -> None:
+        levels = atlas.levels
+        level = next((one for one in levels[::-1] if math.prod(one.grid.shape) <= _MOST_VOXELS), levels[0])
+        self.atlas, self.grid, self.space = atlas, level.grid, level.space
+
+    def observe(self, subjects: Sequence[Subject], poses: Tensor, momenta: Tensor) -> Tensors:
+        """What training keeps of some scans: their ``images`` in the template's frame, ``weights`` and ``shapes``."""
+        images, weights = map(torch.stack, zip(*(s.onto(self.grid) for s in in_frame(subjects, poses)), strict=True))
+        logs = np.array([affine.log(pose[:-1, :-1]) for pose in poses.numpy()])
+        weights = weights * self.atlas.template.onto(self.grid)[1]
+        return {"images": images, "weights": weights, "shapes": packed(momenta.to(images), logs)}
+
+    def steps(self, scans: Tensors) -> int:
+        """Enough time steps for all of these scans' shapes. A fixed count keeps a scan's loss free of its batch."""
+        momenta = self.space.adopt(unpacked(self.atlas.space, scans["shapes"].cpu())[0])
+        return max(self.space.steps(part, cells_per_step=2.5) for part in momenta.split(64))
+
+    def _dissimilarity(self, scans: Tensors, momenta: Tensor, logs: Tensor, steps: int) -> Tensor:
+        grid, space, settings = self.grid, self.space, self.atlas.settings
+        from_centre = homogeneous(np.eye(grid.dims), -space.lattice.centre) @ grid.voxel_to_world
+        offsets = kernels.transform(from_centre, kernels.indices(grid.shape, momenta))[None]
+        # The images have their own poses undone, so put those back before the generated ones are undone.
+        offsets = transformed(torch.linalg.matrix_exp(unpacked(self.atlas.space, scans["shapes"])[1]), offsets)
+        cells = cells_of(space, logs, offsets)
+        cells = cells + read(space.shoot(momenta, steps).inverse, cells)
+        template = self.atlas.template.image.shrunk(float(grid.spacing.min()))
+        voxels = kernels.transform(template.grid.world_to_voxel @ space.lattice.voxel_to_world, cells.transpose(0, 1))
+        warped = kernels.sample(Source(template.values), voxels)[0]
+        return MEASURES[settings.similarity](scans["images"], scans["weights"], settings.window)(warped)
+
+    def terms(self, scans: Tensors, shapes: Tensor, noise: float, steps: int) -> tuple[Tensor, Tensor]:
+        """-log p(J | v) of equation 11 and -log p(v | x) of equation 10, each (batch,) and up to a constant.
+
+        A similarity is a mean over voxels, relative to the image's variance. With that undone, ``"ssd"`` gives
+        ``|I o phi - J|^2 / (2 lambda^2)``.
+        """
+        momenta, logs = unpacked(self.atlas.space, shapes)
+        momenta, images, weights = self.space.adopt(momenta), scans["images"].flatten(1), scans["weights"].flatten(1)
+        mean = (images * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-6)
+        nats = ((images - mean).square() * weights).sum(1) / (2 * noise**2)
+        energy = momenta.square().flatten(1).sum(1)
+        return nats * self._dissimilarity(scans, momenta, logs, steps), nats * self.atlas.settings.regularity * energy
+
+    def forces(self, scans: Tensors) -> Tensor:
+        """The pull of each image on the undeformed template, as a flat momentum: all that the encoder sees of it."""
+        momenta, logs = unpacked(self.atlas.space, scans["shapes"])
+        with torch.enable_grad():
+            rest = torch.zeros_like(momenta, requires_grad=True)
+            loss = self._dissimilarity(scans, self.space.adopt(rest), logs, 1).sum()
+            return -torch.autograd.grad(loss, rest)[0].flatten(1)

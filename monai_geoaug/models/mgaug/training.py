@@ -1,0 +1,126 @@
+"""Minimise the loss with Adam: with progress, across processes, and resumably."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import tqdm
+
+from monai_geoaug import kernels
+from monai_geoaug.models.mgaug.bound import Loss
+from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.network import Network
+from monai_geoaug.models.mgaug.settings import TrainingSettings
+from monai_geoaug.registration.work import Tensors, Work, digest
+
+_CHECKPOINT_STEPS = 50
+_MOMENTS = "step", "exp_avg", "exp_avg_sq"
+
+
+def adam(parameters: Iterable[Tensor], learning_rate: float) -> torch.optim.AdamW:
+    """Its weight decay is the paper's reg(beta, theta)."""
+    return torch.optim.AdamW(parameters, learning_rate, weight_decay=0.01, fused=True)
+
+
+def rows_of(scans: Tensors, rows: np.ndarray, like: Tensor) -> Tensors:
+    return {name: kernels.upload(values[torch.from_numpy(rows)], like) for name, values in scans.items()}
+
+
+def _checkpointed(work: Work, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
+    """``work.cached`` for what all processes compute together. They may not share a disk, so the first one's counts."""
+    if work.group is None:
+        return work.cached(compute, *arguments)
+
+    def told(message: Tensors | None = None) -> Tensors | None:
+        box = [message]
+        distributed.broadcast_object_list(box, distributed.get_global_rank(work.group, 0), work.group)
+        return box[0]
+
+    def together(*arguments: Any) -> Tensors:
+        told(None)
+        return compute(*arguments)
+
+    if work.rank == 0:
+        message = told(work.cached(together, *arguments))
+    elif (message := told()) is None:
+        compute(*arguments)
+        message = told()
+    assert message is not None
+    return message
+
+
+class _Run:
+    """One network in training. A step's batch and noise depend on its number alone, so a checkpoint needs no seed."""
+
+    def __init__(self, loss: Loss, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], work: Work) -> None:
+        self.loss, self.scans, self.settings, self.seed, self.rank = loss, scans, settings, seed, work.rank
+        self.ranks = 1 if work.group is None else distributed.get_world_size(work.group)
+        self.module: nn.Module = loss if work.group is None else DistributedDataParallel(loss, process_group=work.group)
+        self.parameters = dict(loss.network.named_parameters())
+        self.optimiser = adam(self.parameters.values(), settings.learning_rate)
+
+    def step(self, number: int) -> Tensor:
+        settings, like, count = self.settings, self.loss.network.mean, len(self.scans["shapes"])
+        rng = np.random.default_rng([*self.seed, number])
+        batch = rng.choice(count, min(settings.batch_size, count), replace=False)
+        normal = rng.standard_normal((len(batch), self.loss.normals))
+        # Every process must take part, so one that runs out of scans repeats some with no weight.
+        share = math.ceil(len(batch) / self.ranks)
+        own = np.arange(self.rank * share, (self.rank + 1) * share)
+        weights, own = kernels.upload((own < len(batch)) * self.ranks / len(batch), like), own % len(batch)
+        value = (self.module(rows_of(self.scans, batch[own], like), kernels.upload(normal[own], like)) * weights).sum()
+        annealing = (1 + math.cos(math.pi * number / settings.steps)) / 2
+        self.optimiser.param_groups[0]["lr"] = settings.learning_rate * annealing
+        self.optimiser.zero_grad()
+        value.backward()
+        self.optimiser.step()
+        return value.detach()
+
+    def checkpoint(self) -> Tensors:
+        moments = {
+            f"{name}/{moment}": self.optimiser.state[parameter][moment]
+            for name, parameter in self.parameters.items()
+            for moment in _MOMENTS
+        }
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in {**self.parameters, **moments}.items()}
+
+    def restore(self, checkpoint: Tensors) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.detach().copy_(checkpoint[name])
+            self.optimiser.state[parameter] = {
+                moment: checkpoint[f"{name}/{moment}"].to(parameter.device, copy=True) for moment in _MOMENTS
+            }
+
+
+def train(
+    start: Network, likelihood: Likelihood, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], work: Work
+) -> Network:
+    """``start``, trained on the observed scans on the template's device, and frozen on the host."""
+    network = start.copy(trainable=True).to(likelihood.atlas.template.image.values.device)
+    run = _Run(Loss(network, likelihood, settings.noise, likelihood.steps(scans)), scans, settings, seed, work)
+
+    def advance(problem: str | None, first: int) -> Tensors:
+        with torch.enable_grad():
+            for number in range(first, min(first + _CHECKPOINT_STEPS, settings.steps)):
+                value = run.step(number)
+                bar.update()
+        bar.set_postfix(loss=f"{value:.0f}")
+        checkpoint = run.checkpoint()
+        if not all(tensor.isfinite().all() for tensor in checkpoint.values()):
+            raise FloatingPointError(
+                f"MGAug's training diverged by step {number + 1}. Lower learning_rate from {settings.learning_rate}."
+            )
+        return checkpoint
+
+    problem = None if work.cache_dir is None else digest(start.state_dict(), likelihood.atlas, scans, settings, seed)
+    with tqdm(desc="Training", total=settings.steps, unit="step", disable=not work.progress or work.rank > 0) as bar:
+        for first in range(0, settings.steps, _CHECKPOINT_STEPS):
+            run.restore(_checkpointed(work, advance, problem, first))
+            bar.update(min(first + _CHECKPOINT_STEPS, settings.steps) - bar.n)
+    return network.cpu().copy(trainable=False)
