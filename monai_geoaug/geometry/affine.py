@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
 
 
 def rotation(angles: np.ndarray, dims: int) -> np.ndarray:
@@ -26,7 +25,14 @@ def log(linear: np.ndarray) -> np.ndarray:
 
 
 def exp(logarithm: np.ndarray) -> np.ndarray:
-    return torch.linalg.matrix_exp(torch.from_numpy(logarithm)).numpy()
+    """The matrix exponential, by a Pade approximant and squaring. Torch's takes a fifth of a small image's call."""
+    halvings = max(math.frexp(math.sqrt(np.vdot(logarithm, logarithm)) * 8)[1], 0)
+    odd = logarithm * 0.5 ** (halvings + 1)
+    even = np.identity(len(odd)) + odd.dot(odd) / 3
+    result = np.linalg.solve(even - odd, even + odd)
+    for _ in range(halvings):
+        result = result.dot(result)
+    return result
 
 
 def stretches(linear: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import images
-from monai_geoaug.geometry.grid import RAS_TO_LPS, Grid, homogeneous
+from monai_geoaug.geometry.grid import RAS_TO_LPS, Grid
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.kernels import LatticeMap, Source
 
@@ -32,9 +32,7 @@ class Resampling(NamedTuple):
 def realigned(mapping: LatticeMap, lattice: Grid) -> LatticeMap:
     """A world-to-world map with its displacement resampled onto another lattice; its affine part stays exact."""
     new_to_old = mapping.before @ lattice.voxel_to_world
-    points = kernels.transform(new_to_old, kernels.indices(lattice.shape, mapping.displacement))
-    shifts = kernels.sample(Source(mapping.displacement), points)
-    shifts = kernels.transform(homogeneous(np.linalg.inv(new_to_old[:-1, :-1])), shifts)
+    shifts = kernels.regrid(mapping.displacement, new_to_old, lattice.shape)
     return LatticeMap(lattice.world_to_voxel, shifts, mapping.after @ new_to_old)
 
 
@@ -115,7 +113,7 @@ class Deformation:
 
     def _is_identity(self) -> bool:
         before, displacement, after, _ = self.pull
-        return displacement[0].numel() == 1 and np.array_equal(after @ before, np.eye(len(after)))
+        return displacement.numel() < len(after) and np.array_equal(after @ before, np.eye(len(after)))
 
     def voxel_map(self, grid: Grid, onto: Grid, device: torch.device) -> LatticeMap:
         """``pull``, from the voxels of ``onto`` to those of ``grid``, on a device."""

@@ -125,7 +125,7 @@ class Grid:
         """The side of a cube as large as the field of view, in mm."""
         return float(np.prod(self.extent) ** (1 / self.dims))
 
-    @property
+    @functools.cached_property
     def centre(self) -> np.ndarray:
         return moved(self.voxel_to_world, (np.array(self.shape) - 1) / 2)
 

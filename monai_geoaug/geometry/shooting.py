@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,54 +14,19 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry.grid import Grid
 from monai_geoaug.geometry.metric import Metric
-from monai_geoaug.kernels import LatticeMap
+from monai_geoaug.kernels import LatticeMap, Operators
 
 STEP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_CELLS_PER_STEP = 1.5
+_CELLS_PER_STEP = 2.0
 _BAND = 0.6  # Central differences misjudge the shorter waves that a lattice could hold.
 _LEAST_GAIN = 1e-6  # Waves that the kernel damps further would need momenta beyond float32.
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Suspend autocast, under which coordinates would keep three digits."""
-    with contextlib.ExitStack() as stack:
-        for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield
-
-
-class _Operators(NamedTuple):
-    analysis: list[Tensor]
-    synthesis: list[Tensor]
-    gain: Tensor
-    root_gain: Tensor
-    stencil: Tensor
-    to_cells: Tensor
-
-    def smooth(self, momentum: Tensor) -> Tensor:
-        return kernels.along_axes(kernels.along_axes(momentum, self.analysis).mul_(self.gain), self.synthesis)
-
-
-class _Smooth(torch.autograd.Function):
-    """The kernel is its own adjoint, so autograd need not record its six matrix products."""
-
-    @staticmethod
-    def forward(ctx: Any, momentum: Tensor, operators: _Operators) -> Tensor:
-        ctx.operators = operators
-        return operators.smooth(momentum)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return ctx.operators.smooth(grad), None
 
 
 @functools.lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _operators(
     shape: tuple[int, ...], sides: tuple[float, ...], metric: Metric, device: torch.device, dtype: torch.dtype
-) -> _Operators:
+) -> Operators:
     like = torch.empty(0, device=device, dtype=dtype)
     orders = [np.arange(_band(n)) for n in shape]
     waves = [np.cos(np.pi / n * np.outer(np.arange(n) + 0.5, k)) for n, k in zip(shape, orders, strict=True)]
@@ -75,7 +38,7 @@ def _operators(
     stencil = np.broadcast_to(to_cells / 2, (len(shape), *shape)).copy()
     for axis, weights in enumerate(stencil):
         np.moveaxis(weights, axis, 0)[[0, -1]] = 0
-    return _Operators(
+    return Operators(
         [kernels.upload(wave.T.copy() / len(wave), like) for wave in waves],
         [kernels.upload(wave, like) for wave in waves],
         *(kernels.upload(array, like) for array in (gain, np.sqrt(gain), stencil, to_cells)),
@@ -115,8 +78,14 @@ class ShapeSpace:
     def _sides(self) -> tuple[float, ...]:
         return tuple((self.lattice.extent / self.size).tolist())
 
-    def _on(self, like: Tensor) -> _Operators:
+    def _on(self, like: Tensor) -> Operators:
+        if like.is_cpu and like.dtype == torch.float32:
+            return self._on_host
         return _operators(self.lattice.shape, self._sides, self.metric, like.device, like.dtype)
+
+    @functools.cached_property
+    def _on_host(self) -> Operators:
+        return _operators(self.lattice.shape, self._sides, self.metric, torch.device("cpu"), torch.float32)
 
     def with_cell(self, cell: float) -> ShapeSpace:
         """The same space on a lattice with cells of about ``cell`` mm."""
@@ -133,40 +102,20 @@ class ShapeSpace:
 
     def velocity(self, momentum: Tensor) -> Tensor:
         """The initial velocity at the lattice's points, along its axes, in units of ``size``."""
-        operators = self._on(momentum)
-        with full_precision():
-            return kernels.along_axes(momentum * operators.root_gain, operators.synthesis)
+        return kernels.velocity(momentum, self._on(momentum))
 
     def energy(self, field: Tensor) -> Tensor:
         """``<m, K m>`` for each of a batch of momenta given at the lattice's points, as ``shoot`` returns them."""
-        return (field * self._on(field).smooth(field)).flatten(2).mean(2).sum(1)
+        return (field * kernels.smooth(field, self._on(field))).flatten(2).mean(2).sum(1)
 
     def steps(self, momentum: Tensor, *, cells_per_step: float = _CELLS_PER_STEP) -> int:
         """How many steps the fastest point needs, from a few fixed counts. Give it a momentum on the host."""
-        cells = self.velocity(momentum.detach()).mul_(self._on(momentum).to_cells)
-        needed = math.sqrt(cells.square_().sum(1).max()) / cells_per_step
+        needed = kernels.peak_speed(momentum, self._on(momentum)) / cells_per_step
         return next((count for count in STEP_COUNTS if count >= needed), STEP_COUNTS[-1])
 
     def shoot(self, momentum: Tensor, steps: int | None = None) -> Geodesic:
         """Integrate EPDiff and the inverse map (Shen et al., equations 4 and 3) over unit time, by Runge-Kutta 4."""
-        operators, steps = self._on(momentum), steps or self.steps(momentum)
-        tracked = momentum.requires_grad and torch.is_grad_enabled()
-
-        def rates(state: Tensor) -> Tensor:
-            velocity = _Smooth.apply(state[:, 0], operators) if tracked else operators.smooth(state[:, 0])
-            return kernels.rates(state, velocity, operators.stencil)
-
-        with full_precision():
-            field = kernels.along_axes(momentum / operators.root_gain, operators.synthesis)
-            state, dt = torch.stack([field, torch.zeros_like(field)], 1), 1 / steps
-            for _ in range(steps):
-                rate = rates(state)
-                end = state.add(rate, alpha=dt / 6)
-                for reach, weight in ((dt / 2, dt / 3), (dt / 2, dt / 3), (dt, dt / 6)):
-                    rate = rates(state.add(rate, alpha=reach))
-                    end.add_(rate, alpha=weight)
-                state = end
-        return Geodesic(state[:, 0], state[:, 1] * operators.to_cells)
+        return Geodesic(*kernels.shoot(momentum, self._on(momentum), steps or self.steps(momentum)))
 
     def as_map(self, displacement: Tensor) -> LatticeMap:
         """A (dims, *lattice) displacement in cells, as a map from world to world."""

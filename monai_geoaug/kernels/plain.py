@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Source
+from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Source
 
 _SLAB_VOXELS = {"cpu": 1 << 18}
 _ACCELERATOR_SLAB_VOXELS = 1 << 23
 _NEWTON_STEPS = 60
 
 
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Suspend autocast, under which coordinates would keep three digits."""
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
 def upload(values: np.ndarray | Tensor, like: Tensor) -> Tensor:
     """Host values with the dtype and device of ``like``, copied without waiting for that device."""
     host = values if isinstance(values, Tensor) else torch.tensor(values)
-    return host.to(like.dtype).to(like.device, non_blocking=like.device.type != "cpu")
+    return host.to(like.dtype).to(like.device, non_blocking=not like.is_cpu)
 
 
 def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
@@ -46,7 +58,7 @@ def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
     Args:
         state: (batch, 2, dims, *lattice): the momentum, and the inverse map's displacement.
         velocity: (batch, dims, *lattice).
-        stencil: (dims, *lattice): the weight of the central difference along each axis, zero on its two faces.
+        stencil: as in ``Operators``.
     """
     dims = velocity.shape[1]
     momentum, displacement = state.unbind(1)
@@ -60,6 +72,62 @@ def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
         momentum_rate = momentum_rate - difference(speed * momentum, axis)
         displacement_rate = displacement_rate - speed * difference(displacement, axis)
     return torch.stack([momentum_rate, displacement_rate], 1)
+
+
+def smooth(field: Tensor, operators: Operators) -> Tensor:
+    """Apply the metric's kernel, which turns a momentum into its velocity."""
+    return along_axes(along_axes(field, operators.analysis).mul_(operators.gain), operators.synthesis)
+
+
+class _Smooth(torch.autograd.Function):
+    """The kernel is its own adjoint, so autograd need not record its six matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, field: Tensor, operators: Operators) -> Tensor:
+        ctx.operators = operators
+        return smooth(field, operators)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return smooth(grad, ctx.operators), None
+
+
+def velocity(momentum: Tensor, operators: Operators) -> Tensor:
+    """The (batch, dims, *lattice) initial velocity of (batch, dims, *band) coefficients."""
+    with full_precision():
+        return along_axes(momentum * operators.root_gain, operators.synthesis)
+
+
+def peak_speed(momentum: Tensor, operators: Operators) -> float:
+    """How many cells the fastest point would cross at its initial velocity."""
+    return math.sqrt((velocity(momentum, operators) * operators.to_cells).square().sum(1).max())
+
+
+def shoot(
+    momentum: Tensor, operators: Operators, steps: int, rates: Callable[..., Tensor] = rates
+) -> tuple[Tensor, Tensor]:
+    """Integrate ``rates`` over unit time by Runge-Kutta 4, from (batch, dims, *band) coefficients.
+
+    Returns:
+        The final momentum, and the inverse map's displacement in cells: each (batch, dims, *lattice).
+    """
+
+    def slope(state: Tensor) -> Tensor:
+        return rates(
+            state, (_Smooth.apply if state.requires_grad else smooth)(state[:, 0], operators), operators.stencil
+        )
+
+    with full_precision():
+        field = along_axes(momentum / operators.root_gain, operators.synthesis)
+        state, dt = torch.stack([field, torch.zeros_like(field)], 1), 1 / steps
+        for _ in range(steps):
+            rate = slope(state)
+            end = state.add(rate, alpha=dt / 6)
+            for reach, weight in ((dt / 2, dt / 3), (dt / 2, dt / 3), (dt, dt / 6)):
+                rate = slope(state.add(rate, alpha=reach))
+                end.add_(rate, alpha=weight)
+            state = end
+    return state[:, 0], state[:, 1] * operators.to_cells
 
 
 def _neighbours(source: Source, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -142,6 +210,17 @@ def indices(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
     return torch.stack(torch.meshgrid(axes[0] + start, *axes[1:], indexing="ij"))
 
 
+def compose(outer: Tensor, inner: Tensor) -> Tensor:
+    """The displacement of one map after another, all (dims, *lattice) in cells of one lattice."""
+    return sample(Source(outer), indices(inner.shape[1:], inner) + inner) + inner
+
+
+def regrid(displacement: Tensor, new_to_old: np.ndarray, shape: Sequence[int]) -> Tensor:
+    """A displacement on another lattice and in its cells. ``new_to_old`` is the affine between their indices."""
+    shifts = sample(Source(displacement), transform(new_to_old, indices(shape, displacement)))
+    return transform(np.pad(np.linalg.inv(new_to_old[:-1, :-1]), (0, 1)), shifts)
+
+
 def _solve(displacement: Tensor, goal: Tensor) -> Tensor:
     """The points that ``p + displacement(p)`` sends to ``goal``: Newton's method, halving steps that overshoot."""
     identity = torch.eye(len(goal), dtype=goal.dtype, device=goal.device)
@@ -207,7 +286,7 @@ def bernstein_terms(dims: int) -> np.ndarray:
 def folds(displacement: Tensor) -> Tensor:
     """Whether ``p + displacement(p)`` may fold anywhere, between and beyond the lattice's points too."""
     dims = displacement.shape[0]
-    padded = functional.pad(displacement[None], (1, 1) * dims, mode="replicate")[0]
+    padded = functional.pad(displacement.detach()[None], (1, 1) * dims, mode="replicate")[0]
     cells = [size - 1 for size in padded.shape[1:]]
     columns = []
     for axis in range(dims):

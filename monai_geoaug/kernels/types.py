@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -43,3 +44,24 @@ class LatticeMap(NamedTuple):
     def between(self, first: np.ndarray, last: np.ndarray) -> LatticeMap:
         """This map, with the affine ``first`` applied ahead of it and ``last`` behind it."""
         return LatticeMap(self.before @ first, self.displacement, last @ self.after, self.inverted)
+
+
+@dataclass(frozen=True, eq=False)
+class Operators:
+    """What shooting needs of a lattice and its metric, on one device.
+
+    Attributes:
+        analysis: for each axis, the (band, lattice) matrix from a field to its waves.
+        synthesis: the (lattice, band) matrices back.
+        gain: (*band): what the metric's kernel multiplies each wave by.
+        root_gain: its square root.
+        stencil: (dims, *lattice): the weight of the central difference along each axis, zero on its two faces.
+        to_cells: (dims, 1, ...): cells per unit of length.
+    """
+
+    analysis: list[Tensor]
+    synthesis: list[Tensor]
+    gain: Tensor
+    root_gain: Tensor
+    stencil: Tensor
+    to_cells: Tensor

@@ -17,10 +17,10 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, ShapeSpace, affine
 from monai_geoaug.geometry.deformation import realigned
 from monai_geoaug.geometry.grid import homogeneous, moved
-from monai_geoaug.kernels import LatticeMap, Source
+from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.models.tie import Tie
 
-_MOST_STRETCH = 1.5
+_MOST_LOG_STRETCH = np.log(1.5)
 _SHORTER = 0.8
 _TRIES = 80
 
@@ -81,12 +81,7 @@ def return_maps(space: ShapeSpace, momentum: Tensor) -> Tensor:
     """A tie's ``maps``. Taking off what the round trip misses by makes a route the identity at t = 0."""
     inverse = space.shoot(momentum[None]).inverse[0]
     forward = space.forward(inverse)
-    return torch.stack([forward, _through(forward, inverse)])
-
-
-def _through(outer: Tensor, inner: Tensor) -> Tensor:
-    """The displacement of one lattice map after another."""
-    return kernels.sample(Source(outer), kernels.indices(inner.shape[1:], inner) + inner) + inner
+    return torch.stack([forward, kernels.compose(forward, inverse)])
 
 
 def pose_log(tie: Tie) -> np.ndarray:
@@ -100,7 +95,8 @@ def _moved_pose(route: Route) -> np.ndarray:
     if route.stretch is None:
         return route.tie.pose
     change, centre = route.t * route.stretch, route.space.lattice.centre
-    change *= min(1, np.log(_MOST_STRETCH) / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
+    if np.vdot(change, change) > _MOST_LOG_STRETCH**2:
+        change *= min(1, _MOST_LOG_STRETCH / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
     linear = affine.exp(pose_log(route.tie) + change)
     return homogeneous(linear, moved(route.tie.pose, centre) - linear @ centre)
 
@@ -117,8 +113,8 @@ def _lattice_for(route: Route, grid: Grid) -> Grid:
 def _pull(request: Request, inverse: Tensor) -> LatticeMap:
     route, grid, motion = request
     if route.start is not None:
-        forward, miss = kernels.upload(route.tie.maps, inverse)
-        inverse = _through(forward, inverse) - miss
+        maps = kernels.upload(route.tie.maps, inverse)
+        inverse = kernels.compose(maps[0], inverse).sub_(maps[1])
     ahead = _moved_pose(route) if motion is None else motion @ _moved_pose(route)
     return realigned(
         route.space.as_map(inverse).between(np.linalg.inv(ahead), route.tie.pose), _lattice_for(route, grid)
@@ -127,14 +123,14 @@ def _pull(request: Request, inverse: Tensor) -> LatticeMap:
 
 def _shoot(requests: Sequence[Request], finer: int, device: torch.device) -> list[LatticeMap]:
     """Routes with the same lattice and step count are shot together; none depends on the others in its batch."""
-    momenta, batches = [request.route.momentum() for request in requests], defaultdict(list)
+    momenta, batches = [request.route.momentum()[None] for request in requests], defaultdict(list)
     for n, (request, momentum) in enumerate(zip(requests, momenta, strict=True)):
-        batches[request.route.space, request.route.space.steps(momentum[None]) * finer].append(n)
+        batches[request.route.space, request.route.space.steps(momentum) * finer].append(n)
     pulls = {}
     for (space, steps), members in batches.items():
-        batch = torch.stack([momenta[n] for n in members]).to(device, non_blocking=device.type != "cpu")
-        for n, inverse in zip(members, space.shoot(batch, steps).inverse, strict=True):
-            pulls[n] = _pull(requests[n], inverse)
+        batch = torch.cat([momenta[n] for n in members]) if len(members) > 1 else momenta[members[0]]
+        inverses = space.shoot(batch.to(device, non_blocking=device.type != "cpu"), steps).inverse
+        pulls.update((n, _pull(requests[n], inverses[at])) for at, n in enumerate(members))
     return [pulls[n] for n in range(len(requests))]
 
 

@@ -27,15 +27,23 @@ from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors, Work
 
 
-def _mix(
-    momenta: Tensor, logs: np.ndarray, rows: np.ndarray, rng: np.random.RandomState, count: int
-) -> tuple[Tensor, np.ndarray]:
-    """Up to ``count`` of the rows, mixed with weights that are uniform on the simplex."""
-    chosen = rows[rng.permutation(len(rows))[:count]]
-    weights = rng.standard_exponential(len(chosen))
-    weights /= weights.sum()
-    momentum = np.einsum("i,i...->...", weights.astype(np.float32), momenta.numpy()[chosen])
-    return torch.from_numpy(momentum), np.einsum("i,ijk->jk", weights, logs[chosen])
+def _mix(momenta: Tensor, logs: np.ndarray, chosen: list[int], rng: np.random.RandomState) -> tuple[Tensor, np.ndarray]:
+    """The chosen rows, mixed with weights that are uniform on the simplex."""
+    draws, stacked = rng.standard_exponential(len(chosen)).tolist(), momenta.numpy()
+    weights = [draw / sum(draws) for draw in draws]
+    momentum, log = stacked[chosen[0]] * weights[0], logs[chosen[0]] * weights[0]
+    for row, weight in zip(chosen[1:], weights[1:], strict=True):
+        momentum += stacked[row] * weight
+        log += logs[row] * weight
+    return torch.from_numpy(momentum), log
+
+
+def _pick(rows: np.ndarray, count: int, rng: np.random.RandomState, without: int = -1) -> list[int]:
+    """Up to ``count`` different rows, at a cost that does not grow with the cohort."""
+    found: dict[int, None] = {}
+    while len(found) < min(count + 1, len(rows)):
+        found[int(rows[int(rng.random_sample() * len(rows))])] = None
+    return [row for row in found if row != without][:count]
 
 
 class GeodesicSubspace(FittedModel):
@@ -156,14 +164,16 @@ class GeodesicSubspace(FittedModel):
         return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed, image)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
-        rows = self.fitted.targets[tie.group]
-        return _mix(self.fitted.momenta(blind), self.fitted.pose_logs, rows[rows != tie.index], rng, num_targets)
+        chosen = _pick(self.fitted.targets[tie.group], num_targets, rng, without=tie.index)
+        return _mix(self.fitted.momenta(blind), self.fitted.pose_logs, chosen, rng)
 
     def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
         if self.strategy == "atlas":
             return super()._route(tie, rng, t, num_targets, blind)
         logs = tie.partners.numpy()
-        momentum, log = _mix(tie.momenta, logs, np.flatnonzero(np.isfinite(logs[:, 0, 0])), rng, num_targets)
+        momentum, log = _mix(
+            tie.momenta, logs, _pick(np.flatnonzero(np.isfinite(logs[:, 0, 0])), num_targets, rng), rng
+        )
         return Route(tie, self.fitted.atlases[tie.group].space, None, momentum, log - pose_log(tie), t)
 
     def _member_fields(self, row: Tensors) -> dict[str, Any]:

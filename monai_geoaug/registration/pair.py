@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from monai_geoaug.geometry import Deformation, ShapeSpace
-from monai_geoaug.geometry.shooting import full_precision
 from monai_geoaug.io import Scan, as_scan
+from monai_geoaug.kernels import full_precision
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import RegistrationSettings, levels, match
 from monai_geoaug.registration.volume import Subject, Volume, normalised

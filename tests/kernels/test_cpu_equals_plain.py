@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from monai_geoaug.geometry import GaussianMetric, Grid, ShapeSpace
 from monai_geoaug.geometry.grid import homogeneous
-from monai_geoaug.kernels import LatticeMap, Source, cpu, plain
+from monai_geoaug.kernels import LatticeMap, Source, cpu, cuda, plain
 
 SHAPES = [(9, 12, 7), (13, 10), (8, 1, 9)]
 
@@ -116,3 +117,43 @@ def test_nan_is_a_fold_and_never_an_index(backend):
     field[1, 2, 2, 2] = torch.nan
     assert backend.folds(field)
     assert backend.sample(Source(noise(1, 4, 4, 4), "nearest", -1.0), torch.full((3, 1), torch.nan)) == -1
+
+
+@pytest.mark.parametrize("lattice", [(13, 18, 7), (4, 4, 4), (5, 6, 35), (27, 33), (6, 16)])
+def test_shooting_and_what_is_done_with_its_maps(lattice):
+    grid = Grid.from_affine(lattice, np.eye(4))
+    space = ShapeSpace(grid, GaussianMetric(), grid.size)
+    momentum = noise(2, *space.momentum_shape) * space.root_gain(noise(1))
+    momentum *= 0.1 / space.velocity(momentum).abs().max()
+    operators, dims, results = space._on(momentum), len(lattice), []
+    new_to_old = homogeneous(np.eye(dims) * 0.7 + 0.1 * np.tri(dims), -0.4)
+    for backend in (cpu, plain):
+        final, inverse = backend.shoot(momentum, operators, 2)
+        regridded = backend.regrid(inverse[0], new_to_old, (9, 11, 8)[:dims])
+        results.append((final, inverse, backend.compose(*inverse), regridded, backend.peak_speed(momentum, operators)))
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+def test_the_warp_that_cuda_compiles_is_one_graph_and_right():
+    mapping, shape = mapping_for(3, "oblique"), (20, 22, 18)
+    sources = [Source(noise(2, *shape), "bilinear", -1.0), Source(noise(1, *shape).round().long(), "label")]
+    before, after = torch.tensor(mapping.before).float(), torch.tensor(mapping.after).float()
+    traced = torch.compile(cuda.warp_at_once, backend="eager", fullgraph=True)
+    torch.testing.assert_close(
+        traced(before, mapping.displacement, after, shape, sources), plain.warp(mapping, shape, sources)
+    )
+
+
+@pytest.mark.cuda
+def test_cuda_graphs_and_compiled_warps_equal_the_plain_kernels():
+    grid = Grid.from_affine((13, 18, 14), np.eye(4))
+    space = ShapeSpace(grid, GaussianMetric(), grid.size)
+    for seed in range(3):
+        momentum = (noise(2, *space.momentum_shape, seed=seed) * space.root_gain(noise(1)) * 0.004).cuda()
+        operators = space._on(momentum)
+        torch.testing.assert_close(cuda.shoot(momentum, operators, 2), plain.shoot(momentum, operators, 2))
+    mapping, shape = mapping_for(3, "oblique"), (20, 22, 18)
+    mapping, sources = mapping._replace(displacement=mapping.displacement.cuda()), [Source(noise(2, *shape).cuda())]
+    torch.testing.assert_close(
+        cuda.warp(mapping, shape, sources), plain.warp(mapping, shape, sources), atol=1e-3, rtol=0
+    )

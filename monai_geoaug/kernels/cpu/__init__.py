@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.kernels import plain
-from monai_geoaug.kernels.cpu import epdiff, gather, maps, threads
+from monai_geoaug.kernels.cpu import epdiff, gather, maps, products, threads
 from monai_geoaug.kernels.cpu import folds as fold_check
-from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Source
+from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Padding, Source
 
 _SLAB_VOXELS = 1 << 15  # A slab's coordinates stay in the second-level cache.
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,9 +22,17 @@ _VOXEL_TOLERANCE = 0.03  # Newton's last step may be this long; the error after 
 _CELL_TOLERANCE = 1e-3
 
 
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
 def _flat(tensor: Tensor, lead: int) -> np.ndarray:
-    array = tensor.detach().contiguous().numpy()
+    array = _array(tensor)
     return array.reshape(*array.shape[:lead], -1)
+
+
+def _three_axes(field: np.ndarray) -> np.ndarray:
+    return field if field.ndim == 4 else field[:, None]
 
 
 def _rate_arguments(state: Tensor, velocity: Tensor, stencil: Tensor) -> tuple[np.ndarray, ...]:
@@ -56,33 +64,92 @@ def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
     return (_Rates.apply if state.requires_grad else _rates)(state, velocity, stencil)
 
 
+@functools.lru_cache(maxsize=64)
+def _tables(operators: Operators) -> tuple:
+    """The operators as ``epdiff.shoot`` reads them."""
+
+    def packed(matrices: Sequence[Tensor]) -> np.ndarray:
+        rows = np.zeros((3, max(matrix.numel() for matrix in matrices) + products.SLACK), np.float32)
+        for row, matrix in zip(rows[-len(matrices) :], [*matrices[:-1], matrices[-1].T], strict=True):
+            row[: matrix.numel()] = _flat(matrix, 0)
+        return rows
+
+    gains = _flat(torch.stack([operators.gain, 1 / operators.root_gain, operators.root_gain]), 1)
+    stencil, steps = _flat(operators.stencil, 1), np.array(operators.stencil.stride()[1:])
+    lattice, band = (1, *operators.stencil.shape[1:])[-3:], (1, *operators.gain.shape)[-3:]
+    return (
+        packed(operators.analysis),
+        packed(operators.synthesis),
+        gains,
+        stencil,
+        steps,
+        _flat(operators.to_cells, 0),
+        lattice,
+        band,
+    )
+
+
+def peak_speed(momentum: Tensor, operators: Operators) -> float:
+    return epdiff.peak_speed(_flat(momentum, 1), _tables(operators))
+
+
+def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:
+    if momentum.requires_grad and torch.is_grad_enabled():
+        return plain.shoot(momentum, operators, steps, rates)
+    out = np.empty((len(momentum), 2, *operators.stencil.shape), np.float32)
+    for coefficients, state in zip(_flat(momentum, 1), out, strict=True):
+        epdiff.shoot(coefficients, _tables(operators), steps, state.reshape(*state.shape[:2], -1))
+    return torch.from_numpy(out[:, 0]), torch.from_numpy(out[:, 1])
+
+
+def compose(outer: Tensor, inner: Tensor) -> Tensor:
+    out = np.empty(inner.shape, np.float32)
+    maps.compose(_three_axes(_array(outer)), _three_axes(_array(inner)), _three_axes(out))
+    return torch.from_numpy(out)
+
+
+def regrid(displacement: Tensor, new_to_old: np.ndarray, shape: Sequence[int]) -> Tensor:
+    out = np.empty((len(shape), *shape), np.float32)
+    maps.regrid(_three_axes(_array(displacement)), np.ascontiguousarray(new_to_old), _three_axes(out))
+    return torch.from_numpy(out)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, np.ndarray]:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    layout = np.array([sizes, strides])
+    return span, layout if len(sizes) == 4 else np.insert(layout, 1, [1, 0], axis=1)
+
+
 def _storage(values: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """A (channels, *spatial) tensor as the flat array and the layout that ``gather`` reads."""
-    sizes, strides = list(values.shape), list(values.stride())
-    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    if len(sizes) == 3:
-        sizes.insert(1, 1)
-        strides.insert(1, 0)
-    return values.detach().as_strided((span,), (1,)).numpy(), np.array([sizes, strides])
+    span, layout = _layout(values.shape, values.stride())
+    return values.as_strided((span,), (1,)).numpy(force=True), layout
+
+
+def _readable(values: Tensor, blended: bool) -> Tensor:
+    if not blended:
+        return values.detach().view(_SAME_WIDTH[values.element_size()])
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+@functools.lru_cache(maxsize=256)
+def _padding(padding: Padding, dtype: torch.dtype, blended: bool) -> tuple[int, np.ndarray]:
+    fill = torch.tensor([0 if isinstance(padding, str) else padding], dtype=dtype, device="cpu")
+    kind = gather.BORDER if padding == "border" else gather.REFLECTION if padding == "reflection" else gather.FILL
+    return kind, _readable(fill, blended).numpy()
 
 
 class _Reader:
     """One source, ready to be read slab by slab into one output."""
 
     def __init__(self, source: Source, shape: Sequence[int]) -> None:
-        values, self._dtype, self._shape = source.values, source.values.dtype, shape
-        self._blended = source.mode == "bilinear"
-        fill = torch.tensor([0 if isinstance(source.padding, str) else source.padding], dtype=values.dtype)
-        if not self._blended:
-            values, fill = values.view(_SAME_WIDTH[values.element_size()]), fill.view(_SAME_WIDTH[fill.element_size()])
-        elif values.dtype not in (torch.float32, torch.float64):
-            values, fill = values.float(), fill.float()
-        self._image, self._layout = _storage(values)
-        padding = {"border": gather.BORDER, "reflection": gather.REFLECTION}.get(source.padding, gather.FILL)  # type: ignore[arg-type]
+        self._dtype, self._shape = source.values.dtype, shape
+        self._blended, self._vote = source.mode == "bilinear", source.mode == "label"
+        self._image, self._layout = _storage(_readable(source.values, self._blended))
         # numpy asks for huge pages, which makes the first write to a large output much cheaper than torch's.
-        self._out = np.empty((len(values), math.prod(shape)), self._image.dtype)
-        self._arguments = padding, fill.numpy(), self._out
-        self._vote = source.mode == "label"
+        self._out = np.empty((self._layout[0, 0], math.prod(shape)), self._image.dtype)
+        self._arguments = *_padding(source.padding, self._dtype, self._blended), self._out
 
     def read(self, points: np.ndarray, to: int) -> None:
         if self._blended:
@@ -92,6 +159,8 @@ class _Reader:
 
     def result(self) -> Tensor:
         out = torch.from_numpy(self._out.reshape(len(self._out), *self._shape))
+        if out.dtype == self._dtype:
+            return out
         if not self._blended:
             return out.view(self._dtype)
         return (out if self._dtype.is_floating_point else out.round_()).to(self._dtype)
@@ -128,7 +197,7 @@ def sample(source: Source, points: Tensor) -> Tensor:
 
 
 def _solid_field(displacement: Tensor) -> np.ndarray:
-    field = displacement.detach().contiguous().numpy()
+    field = _array(displacement)
     return field if len(field) == 3 else np.concatenate([np.zeros_like(field[:1]), field])[:, None].copy()
 
 
@@ -165,19 +234,12 @@ def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:
 
 def _row_locator(mapping: LatticeMap, shape: tuple[int, ...]) -> Callable[[int, np.ndarray], None]:
     """A function that fills a (3, n) array with the mapped positions of whole rows, from a given row on."""
+    if not mapping.inverted:
+        field, matrices = _three_axes(_array(mapping.displacement)), map(np.ascontiguousarray, mapping[::2])
+        parallel, *plan = maps.row_plan(*matrices, field, shape)
+        if parallel:
+            return functools.partial(maps.upsample_rows, *plan, 3 - len(field), shape)
     before = _solid_affine(mapping.before)
-    reach = np.abs(before[:3, :3])
-    order = reach.argmax(0)
-    scales = before[order, [0, 1, 2]]
-    parallel = len(set(order.tolist())) == 3 and ((reach.sum(0) - np.abs(scales)) * shape).max() < 1e-4
-    if parallel and not mapping.inverted:
-        after, field = (
-            _solid_affine(mapping.after),
-            _solid_field(mapping.displacement).transpose(0, *(order + 1)).copy(),
-        )
-        maps.transform(after * [1, 1, 1, 0], field.reshape(3, -1))
-        steps, affine = np.column_stack([scales, before[order, 3]]), after @ before
-        return lambda first, out: maps.upsample_rows(field, steps, affine, shape, first, out)
     voxels_per_cell = np.abs(mapping.after[:-1, :-1]).sum(1).max()
     send = _point_mapper(mapping, _VOXEL_TOLERANCE / max(voxels_per_cell, 3.0))
 
@@ -224,4 +286,4 @@ def _bernstein_table() -> tuple[np.ndarray, np.ndarray]:
 
 
 def folds(displacement: Tensor) -> Tensor:
-    return torch.tensor(fold_check.folds(_solid_field(displacement), *_bernstein_table(), MIN_JACOBIAN))
+    return torch.from_numpy(np.array(fold_check.folds(_solid_field(displacement), *_bernstein_table(), MIN_JACOBIAN)))

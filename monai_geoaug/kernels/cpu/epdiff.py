@@ -1,4 +1,4 @@
-"""The right-hand side of geodesic shooting and its adjoint, on flattened lattices.
+"""Geodesic shooting, its right-hand side and the adjoint of that, on flattened lattices.
 
 A neighbour along an axis is a fixed offset away. The stencil is zero on the faces, so offsets that wrap into the
 next row do no harm, and every loop is one long vectorised run, in any dimension.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.products import SLACK, along_axes
 
 
 @helper
@@ -98,3 +99,70 @@ def rates_adjoint(
                 _subtract_derivative(gv[j], weighted, a[i], steps[j])
                 _product(weighted, stencil[j], b[i], 1)
                 _subtract_derivative(gv[j], weighted, u[i], steps[j])
+
+
+@helper
+def _scale(out: np.ndarray, values: np.ndarray, factors: np.ndarray, dims: int) -> None:
+    for i in range(dims):
+        _product(out[i * len(factors) : (i + 1) * len(factors)], values[i * len(factors) :], factors, 1)
+
+
+@kernel
+def shoot(momentum: np.ndarray, tables: tuple, count: int, out: np.ndarray) -> None:
+    """As ``plain.shoot``, for one flat momentum, into the (2, dims, points) ``out``."""
+    analysis, synthesis, gains, stencil, steps, to_cells, lattice, band = tables
+    _, dims, points = out.shape
+    size = dims * points
+    waves, flow, spare = (
+        np.zeros(size + SLACK, np.float32),
+        np.zeros(size + SLACK, np.float32),
+        np.zeros(size + SLACK, np.float32),
+    )
+    start, trial, end = np.zeros(2 * size, np.float32), np.zeros(2 * size, np.float32), out.reshape(-1)
+    rate = np.empty((1, 2, dims, points), np.float32)
+    slope = rate.reshape(-1)
+    _scale(waves, momentum, gains[1], dims)
+    along_axes(flow, waves, spare, dims, synthesis, band, lattice)
+    for n in range(size):
+        trial[n] = start[n] = flow[n]
+    for _ in range(count):
+        for stage in range(4):
+            along_axes(waves, trial, spare, dims, analysis, lattice, band)
+            _scale(waves, waves, gains[0], dims)
+            along_axes(flow, waves, spare, dims, synthesis, band, lattice)
+            rates(trial.reshape(1, 2, dims, points), flow[:size].reshape(1, dims, points), stencil, steps, rate)
+            weight, ahead = np.float32((1, 2, 2, 1)[stage] / 6 / count), np.float32((1, 1, 2, 0)[stage] / 2 / count)
+            if stage == 0:
+                for n in range(2 * size):
+                    end[n], trial[n] = start[n] + weight * slope[n], start[n] + ahead * slope[n]
+            elif stage < 3:
+                for n in range(2 * size):
+                    end[n], trial[n] = end[n] + weight * slope[n], start[n] + ahead * slope[n]
+            else:
+                for n in range(2 * size):
+                    trial[n] = start[n] = end[n] + weight * slope[n]
+    for i in range(dims):
+        for n in range(points):
+            out[0, i, n], out[1, i, n] = start[i * points + n], start[size + i * points + n] * to_cells[i]
+
+
+@kernel
+def peak_speed(momenta: np.ndarray, tables: tuple) -> float:
+    """As ``plain.peak_speed``, for (batch, coefficients) momenta."""
+    _, synthesis, gains, stencil, _, to_cells, lattice, band = tables
+    (dims, points), most = stencil.shape, np.float32(0)
+    waves, flow, spare = (
+        np.zeros(stencil.size + SLACK, np.float32),
+        np.zeros(stencil.size + SLACK, np.float32),
+        np.zeros(stencil.size + SLACK, np.float32),
+    )
+    for momentum in momenta:
+        _scale(waves, momentum, gains[2], dims)
+        along_axes(flow, waves, spare, dims, synthesis, band, lattice)
+        squares = np.zeros(points, np.float32)
+        for i in range(dims):
+            speeds = flow[i * points :]
+            for n in range(points):
+                squares[n] += (speeds[n] * to_cells[i]) ** 2
+        most = max(most, squares.max())
+    return np.sqrt(most)

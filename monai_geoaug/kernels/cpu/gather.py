@@ -99,7 +99,10 @@ def _look_ahead(image: np.ndarray, steps: tuple, cell: np.uint64) -> None:
 @helper
 def _read_bilinear(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
     x, y, z = fractions[0], fractions[1], fractions[2]
-    for n in range(len(out)):
+    for n in range(0 if steps[0] else len(out)):
+        c = _corners(image, cells[n], steps)
+        out[n] = _lerp(_lerp(c[0], c[1], z[n]), _lerp(c[2], c[3], z[n]), y[n])
+    for n in range(len(out) if steps[0] else 0):
         _look_ahead(image, steps, cells[n])
         c = _corners(image, cells[n], steps)
         near = _lerp(_lerp(c[0], c[1], z[n]), _lerp(c[2], c[3], z[n]), y[n])
@@ -140,7 +143,11 @@ def _read_label(
     """Only points on a boundary need a vote. They are packed together, so that it is vectorised and has no branch."""
     places, packed, shares = scratch
     count = np.uint64(0)
-    for n in range(len(out)):
+    for n in range(0 if steps[0] else len(out)):
+        c = _corners(image, cells[n], steps)
+        out[n], places[count] = c[0], n
+        count += np.uint64((c[0] ^ c[1]) | (c[0] ^ c[2]) | (c[0] ^ c[3]) != 0)
+    for n in range(len(out) if steps[0] else 0):
         _look_ahead(image, steps, cells[n])
         c = _corners(image, cells[n], steps)
         out[n], places[count] = c[0], n

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from numba.core.compiler_lock import global_compiler_lock
 
 # Without "nnan" and "ninf": bounds checks must still see a NaN.
@@ -26,22 +28,35 @@ if hasattr(os, "register_at_fork"):
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call. Keep it in their file: the cache misses edits made elsewhere."""
-    return numba.njit(function, forceinline=True, **_OPTIONS)
+    """A function that is compiled into the kernels that call it."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+@functools.cache
+def _sources() -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+@functools.cache
+def _lock(folder: str, process: int) -> BaseFileLock:
+    """One object for each process, so that a kernel can be compiled in the middle of its caller."""
+    return FileLock(Path(folder) / "kernels.lock")
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A serial kernel that releases the GIL, compiled at first use and cached where a folder is writable."""
-    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher: Any = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):
         dispatcher.enable_caching()
     if not dispatcher.stats.cache_path:
         return dispatcher
+    # Numba looks only at the kernel's own file, and would miss a change to a helper in another.
+    dispatcher._cache._cache_file._source_stamp = _sources()
     compile_signature = dispatcher.compile
 
     def compile_alone(signature: Any) -> Any:
         # Processes that write different signatures at once corrupt the cache's index for good.
-        with global_compiler_lock, FileLock(Path(dispatcher.stats.cache_path) / "kernels.lock"):
+        with global_compiler_lock, _lock(dispatcher.stats.cache_path, os.getpid()):
             try:
                 return compile_signature(signature)
             except (EOFError, pickle.UnpicklingError):

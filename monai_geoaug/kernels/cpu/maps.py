@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from monai_geoaug.kernels.cpu import gather
 from monai_geoaug.kernels.cpu.jit import helper, kernel
 
 _ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
@@ -26,12 +27,13 @@ def _cell(x: float, size: int) -> tuple[int, float, float]:
 
 @kernel
 def upsample_rows(
-    field: np.ndarray, scales: np.ndarray, affine: np.ndarray, shape: tuple, first: int, out: np.ndarray
+    field: np.ndarray, scales: np.ndarray, affine: np.ndarray, lacking: int, shape: tuple, first: int, out: np.ndarray
 ) -> None:
     """Fill the (3, n) ``out`` with ``affine(voxel) + field(voxel)`` for whole rows of a grid, from row ``first`` on.
 
     The lattice's axes are the grid's: ``scales`` holds the slope and offset from voxel to lattice index along each.
     Two lattice rows are stretched to the grid's width, and each grid row between them is a blend of the two.
+    The first ``lacking`` rows of ``out`` are left alone.
     """
     _, height, width = shape
     sizes = field.shape[1:]
@@ -49,7 +51,7 @@ def upsample_rows(
                 continue
             held[wanted & 1] = i * (sizes[1] + 1) + wanted
             next_plane, source = min(plane + 1, sizes[0] - 1), min(wanted, sizes[1] - 1)
-            for axis in range(3):
+            for axis in range(lacking, 3):
                 for k in range(sizes[2]):
                     low = field[axis, plane, source, k]
                     coarse[k] = low + x * (field[axis, next_plane, source, k] - low)
@@ -57,7 +59,7 @@ def upsample_rows(
                 for k in range(width):
                     low, high = coarse[columns[k]], coarse[columns[k] + np.uint32(1)]
                     stretched[wanted & 1, axis, k] = low + shares[k] * (high - low) + slope * np.float32(k)
-        for axis in range(3):
+        for axis in range(lacking, 3):
             origin = np.float32(affine[axis, 0] * i + affine[axis, 1] * j + affine[axis, 3])
             to = np.uint64(row * width)
             for k in range(width):
@@ -92,6 +94,82 @@ def transform(affine: np.ndarray, points: np.ndarray) -> None:
         x[n] = a0[0] * p + a0[1] * q + a0[2] * r + a0[3]
         y[n] = a1[0] * p + a1[1] * q + a1[2] * r + a1[3]
         z[n] = a2[0] * p + a2[1] * q + a2[2] * r + a2[3]
+
+
+@helper
+def _read(field: np.ndarray, points: np.ndarray, out: np.ndarray) -> None:
+    """Interpolate a (dims, *three axes) field at (dims, n) points."""
+    dims, depth, height, width = field.shape
+    layout = np.array([[dims, depth, height, width], [depth * height * width, height * width, width, 1]])
+    gather.blend(field.reshape(-1), layout, points, np.int64(gather.BORDER), np.zeros(1, np.float32), out, np.int64(0))
+
+
+@kernel
+def compose(outer: np.ndarray, inner: np.ndarray, out: np.ndarray) -> None:
+    """As ``plain.compose``, for (dims, *three axes) fields."""
+    dims, count = len(inner), inner[0].size
+    points, shifts, result = np.empty((3, count), np.float32), inner.reshape(-1), out.reshape(-1)
+    affine_rows(np.eye(4), inner.shape[1:], np.int64(0), points)
+    moved = points[3 - dims :].reshape(-1)
+    for n in range(len(moved)):
+        moved[n] += shifts[n]
+    _read(outer, points[3 - dims :], out.reshape(dims, count))
+    for n in range(len(moved)):
+        result[n] += shifts[n]
+
+
+@helper
+def _solid(matrix: np.ndarray) -> np.ndarray:
+    solid, lacking = np.eye(4), 4 - len(matrix)
+    for i in range(len(matrix)):
+        for j in range(len(matrix)):
+            solid[lacking + i, lacking + j] = matrix[i, j]
+    return solid
+
+
+@kernel
+def regrid(field: np.ndarray, new_to_old: np.ndarray, out: np.ndarray) -> None:
+    """As ``plain.regrid``, for (dims, *three axes) fields."""
+    dims, count, a = len(field), out[0].size, _solid(new_to_old)
+    points, shifts, back = np.empty((3, count), np.float32), np.zeros((3, count), np.float32), np.zeros((4, 4))
+    affine_rows(a, out.shape[1:], np.int64(0), points)
+    _read(field, points[3 - dims :], shifts[3 - dims :])
+    for i in range(3):
+        for j in range(3):
+            p, q, r, s = (i + 1) % 3, (i + 2) % 3, (j + 1) % 3, (j + 2) % 3
+            back[j, i] = a[p, r] * a[q, s] - a[p, s] * a[q, r]
+    transform(back / (a[0, 0] * back[0, 0] + a[0, 1] * back[1, 0] + a[0, 2] * back[2, 0]), shifts)
+    result, source = out.reshape(-1), shifts[3 - dims :].reshape(-1)
+    for n in range(len(result)):
+        result[n] = source[n]
+
+
+@kernel
+def row_plan(before: np.ndarray, after: np.ndarray, field: np.ndarray, shape: tuple) -> tuple:
+    """Whether a grid's axes are the lattice's, in any order, and if so the first arguments of ``upsample_rows``."""
+    before, after, lacking = _solid(before), _solid(after), 3 - len(field)
+    order, scales, affine, parallel = np.zeros(3, np.int64), np.zeros((3, 2)), np.zeros((4, 4)), True
+    for axis in range(3):
+        reach = np.abs(before[:3, axis])
+        order[axis] = reach.argmax()
+        scales[axis, 0], scales[axis, 1] = before[order[axis], axis], before[order[axis], 3]
+        parallel &= (reach.sum() - reach.max()) * shape[axis] < 1e-4
+    for i in range(4):
+        for j in range(4):
+            for k in range(4):
+                affine[i, j] += after[i, k] * before[k, j]
+    sizes = field.shape[1:]
+    strides, flat = (sizes[1] * sizes[2], sizes[2], 1), field.reshape(len(field), -1)
+    turned = np.zeros((3, sizes[order[0]], sizes[order[1]], sizes[order[2]]), np.float32)
+    a, b, c = np.uint64(strides[order[0]]), np.uint64(strides[order[1]]), np.uint64(strides[order[2]])
+    for part in range(len(field) if parallel else 0):
+        for i in range(turned.shape[1]):
+            for j in range(turned.shape[2]):
+                for k in range(turned.shape[3]):
+                    turned[lacking + part, i, j, k] = flat[part, np.uint64(i) * a + np.uint64(j) * b + np.uint64(k) * c]
+    after[:3, 3] = 0
+    transform(after, turned.reshape(3, -1))
+    return parallel, turned, scales, affine
 
 
 @helper
