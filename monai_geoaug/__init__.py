@@ -2,7 +2,7 @@
 
 from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
 from monai_geoaug.models import GeodesicSubspace, Model, PlacementError, RandomGeodesics, Tie, load_model
-from monai_geoaug.models.mgaug import MGAug, TrainingSettings
+from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
 from monai_geoaug.registration import RegistrationSettings, register
 from monai_geoaug.report import preview
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
@@ -22,6 +22,7 @@ __all__ = [
     "GeodesicAlignDict",
     "GeodesicAlignd",
     "GeodesicSubspace",
+    "JointSettings",
     "MGAug",
     "Model",
     "PlacementError",
@@ -43,4 +44,5 @@ __all__ = [
     "load_model",
     "preview",
     "register",
+    "train_jointly",
 ]

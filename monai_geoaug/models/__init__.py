@@ -2,7 +2,7 @@
 
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.loading import load_model
-from monai_geoaug.models.mgaug import MGAug, TrainingSettings
+from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
 from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.random import RandomGeodesics
 from monai_geoaug.models.subspace import GeodesicSubspace
@@ -10,6 +10,7 @@ from monai_geoaug.models.tie import Tie
 
 __all__ = [
     "GeodesicSubspace",
+    "JointSettings",
     "MGAug",
     "Model",
     "PlacementError",
@@ -17,4 +18,5 @@ __all__ = [
     "Tie",
     "TrainingSettings",
     "load_model",
+    "train_jointly",
 ]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import SobolevMetric
-from monai_geoaug.geometry.shooting import full_precision
+from monai_geoaug.kernels import full_precision
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.fitting import Fitter, cohort_of, working
@@ -23,7 +23,7 @@ from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings, whole
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
-from monai_geoaug.models.route import pose_log
+from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.storage import State
 from monai_geoaug.models.tie import Tie
 from monai_geoaug.registration import RegistrationSettings
@@ -167,10 +167,13 @@ class MGAug(FittedModel):
     def mode_of(self, image: Any, **arguments: Any) -> int:
         """The mode of any scan. The arguments are those of ``tie``."""
         tie = self.tie(image, **arguments)
-        if tie.index >= 0 and tie.group == self.fitted.scans["groups"][tie.index]:
-            return int(self.modes[tie.index])
         with full_precision():
-            return int(likeliest_modes(self.networks[tie.group], shape_of(tie)))
+            return int(likeliest_modes(self.networks[tie.group], packed(self.blind_momenta(tie), pose_log(tie)[None])))
+
+    def blind_momenta(self, tie: Tie) -> Tensor:
+        """A tie's momenta as the networks are trained on them: before any label guided them."""
+        guided = tie.index >= 0 and tie.labelled
+        return self.fitted.momenta(blind=True)[tie.index, None] if guided else tie.momenta
 
     def with_networks(self, networks: Sequence[Network], **recipe: Any) -> MGAug:
         """This model's templates and scans, with other networks or changes to its recipe."""
@@ -193,15 +196,21 @@ class MGAug(FittedModel):
                 raise ValueError(f"There is no mode {value}: modes count from 0, and num_modes is {self.num_modes}.")
         return self.with_networks(self.networks, posterior=False, only=only)
 
-    def draw_shape(self, tie: Tie, rng: np.random.RandomState) -> Tensor:
-        """A target for this scan, as ``shapes.packed`` makes it. It has a gradient if the networks have."""
-        near = shape_of(tie) if self.recipe.posterior else None
+    def draw_shapes(self, ties: Sequence[Tie], rng: np.random.RandomState) -> Tensor:
+        """A target for each of some scans of one template. They have a gradient if the networks have."""
+        group, near = ties[0].group, torch.cat([shape_of(tie) for tie in ties]) if self.recipe.posterior else None
         with full_precision():
-            return self.networks[tie.group].draw(rng, mode=self.recipe.only[tie.group], near=near)[0]
+            return self.networks[group].draw(rng, len(ties), mode=self.recipe.only[group], near=near)
+
+    def _split(self, tie: Tie, shape: Tensor) -> tuple[Tensor, np.ndarray]:
+        momentum, log = unpacked(self.fitted.atlases[tie.group].space, shape)
+        return momentum, log.numpy().astype(np.float64)
+
+    def route_to(self, tie: Tie, shape: Tensor, t: float) -> Route:
+        return self._route_to(tie, *self._split(tie, shape), t)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
-        momentum, log = unpacked(self.fitted.atlases[tie.group].space, self.draw_shape(tie, rng))
-        return momentum, log.numpy().astype(np.float64)
+        return self._split(tie, self.draw_shapes([tie], rng)[0])
 
     def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor:
         network, atlas = self.networks[group], self.fitted.atlases[group].to(subjects[0].image.values.device)

@@ -114,9 +114,18 @@ class Network(nn.Module):
         return torch.addcmul(self.mean, self.scale, (x + self.theta(x)) @ self.basis)
 
     def draw(
-        self, rng: np.random.RandomState, count: int = 1, *, mode: int | None = None, near: Tensor | None = None
+        self,
+        rng: np.random.RandomState,
+        count: int = 1,
+        *,
+        mode: int | None = None,
+        near: Tensor | None = None,
+        noisy: bool = True,
     ) -> Tensor:
-        """(count, length) shapes from the prior, from one of its modes, or from the posterior of shapes ``near``."""
+        """(count, length) shapes from the prior, from one of its modes, or from the posterior of shapes ``near``.
+
+        Unless ``noisy``, they are the means of equation 8.
+        """
         sizes = self.sizes
         normal = rng.standard_normal((count, sizes.epsilon + sizes.latent + sizes.shape)).astype(np.float32)
         epsilon, for_x, for_v = torch.from_numpy(normal).split_with_sizes([sizes.epsilon, sizes.latent, sizes.shape], 1)
@@ -127,4 +136,4 @@ class Network(nn.Module):
             z = ends.searchsorted(rng.random_sample(count)) if mode is None else np.full(count, mode)
             rows = torch.from_numpy(np.arange(count) * sizes.modes + z)
             x = self.prior(epsilon).at(for_x[:, None]).flatten(0, 1).index_select(0, rows)
-        return torch.addcmul(self.decode(x), self.residual, for_v)
+        return torch.addcmul(self.decode(x), self.residual, for_v) if noisy else self.decode(x)

@@ -1,0 +1,26 @@
+"""The losses of the image analysis tasks (Hossain and Zhang, equations 15 and 16)."""
+
+from __future__ import annotations
+
+import torch
+from monai.losses import DiceCELoss
+from torch import Tensor
+from torch.nn import functional
+
+
+def one_hot(labels: Tensor, logits: Tensor) -> Tensor:
+    """(batch, 1, *spatial) labels with a channel for each of the network's."""
+    classes = torch.arange(logits.shape[1], device=labels.device).view(-1, *(1,) * (labels.ndim - 2))
+    return (labels == classes).float()
+
+
+def check_outputs(logits: Tensor, highest_class: int) -> None:
+    if logits.shape[1] <= highest_class:
+        raise ValueError(
+            f"The data has a class {highest_class}, but the network has {logits.shape[1]} output(s). It needs one for "
+            "each class from 0 up, a segmentation's background included."
+        )
+
+
+LOSSES = {"classification": functional.cross_entropy, "segmentation": DiceCELoss(softmax=True)}
+"""From the network's logits, and classes or each class's share of each voxel, to the mean loss."""
