@@ -62,13 +62,13 @@ def run(args: argparse.Namespace) -> None:
         check_exists(source)
     names = case_names(entries)
     plans = [
-        {n: files_for(entry, name, n, args.output, fields=args.fields) for n in range(args.num_samples)}
+        {n: files_for(entry, name, n, args.output) for n in range(args.num_samples)}
         for entry, name in zip(entries, names, strict=True)
     ]
     outputs = [path for plan in plans for files in plan.values() for path in files.paths()]
     check_outputs(outputs, [args.model, *inputs], overwrite=args.overwrite or args.resume)
     if args.resume:
-        plans = [{n: files for n, files in plan.items() if not all(map(Path.exists, files.paths()))} for plan in plans]
+        plans = [{n: files for n, files in plan.items() if not _complete(files, args)} for plan in plans]
     total = sum(map(len, plans))
     with tqdm(desc="Augmenting", total=total, unit="copy", disable=args.quiet) as bar:
         for entry, name, plan in zip(entries, names, plans, strict=True):
@@ -79,21 +79,29 @@ def run(args: argparse.Namespace) -> None:
                 # A copy depends on its own name alone, so more scans, more samples or a restart leave it the same.
                 rng = np.random.RandomState([args.seed, zlib.crc32(os.fsencode(name)), number])
                 draw = model.sample(case.image, rng, tie=case.tie, t_range=args.t_range, num_targets=args.num_targets)
-                _write(entry, case, draw, files, args.padding_mode)
+                _write(entry, case, draw, files, args)
                 bar.update()
     print(f"Wrote {total} deformed {'copy' if total == 1 else 'copies'} under {args.output}")
 
 
-def _write(entry: Mapping[str, Any], case: Case, deformation: Deformation, files: Files, padding: str | float) -> None:
+def _complete(files: Files, args: argparse.Namespace) -> bool:
+    return all(path.exists() for path in files.paths(fields=args.fields))
+
+
+def _write(
+    entry: Mapping[str, Any], case: Case, deformation: Deformation, files: Files, args: argparse.Namespace
+) -> None:
     """The old image goes first and the new one comes last, so a kill never pairs it with another draw's label."""
+    padding = args.padding_mode
     image = deformation(case.image, "bilinear", padding)
     for path in files.paths():
         path.unlink(missing_ok=True)
     if case.label is not None:
         label = deformation(case.label, "label", padding if isinstance(padding, str) else "zeros")
         _write_channels(label, paths_in(entry["label"]), files.labels)
-    for field, path in zip((deformation, deformation.inverse()), files.fields, strict=False):
-        write_field(field, path)
+    if args.fields:
+        for field, path in zip((deformation, deformation.inverse()), files.fields, strict=True):
+            write_field(field, path)
     _write_channels(image, paths_in(entry["image"]), files.images)
 
 

@@ -19,6 +19,7 @@ from monai_geoaug.io.phantoms import write_phantoms
 from monai_geoaug.io.scan import labelled, scan_of
 from monai_geoaug.models import GeodesicSubspace, Model, load_model
 from monai_geoaug.report.cases import listed, template_cases
+from monai_geoaug.report.planes import layout_of, plane_through
 from monai_geoaug.report.previews import heading_of, sampled
 from monai_geoaug.report.slices import Shown, Strip, original, strip
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     # The demo may be run again: a file of its own name is its own.
     check_outputs([args.output], files_in(given), overwrite=args.overwrite or args.output == Path(_PICTURE))
     with tempfile.TemporaryDirectory() as folder:
-        items = given[:_SCANS] or write_phantoms(folder, _SCANS)
+        items = given[:_SCANS] or write_phantoms(folder, _SCANS, (80, 80, 48), 2.0)
         print(f"Fitting on {len(items)} {f'of the {len(given)} scans in {args.data}' if given else 'generated scans'}.")
         model = GeodesicSubspace.fit(items, device=args.device, seed=args.seed, progress=not args.quiet)
         item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: "label" in item)
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
         scan = Cohort([item])[0]
         heading = f"{heading_of(scan.name) if given else 'A phantom'}, with a model fitted on {len(items)} scans"
         shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args.seed)]
-        strips = [strip(heading, scan, shown)]
+        strips = [strip(heading, scan, shown, plane_through(scan, layout_of(scan)))]
     with contextlib.suppress(FileNotFoundError):
         strips.append(_pretrained(args.seed))
     sheet.draw(strips).write(args.output)
@@ -91,4 +92,5 @@ def _pretrained(seed: int) -> Strip:
     model = load_model(_PRETRAINED)
     (case,) = template_cases(model)
     shown = sampled(model, case, np.random.RandomState(seed), _SAMPLES)
-    return strip(f'The pretrained model "{_PRETRAINED}", on its template', case.scan, shown)
+    heading = f'The pretrained model "{_PRETRAINED}", on its template'
+    return strip(heading, case.scan, shown, plane_through(case.scan, case.layout))

@@ -7,16 +7,20 @@ import os
 import shlex
 from typing import Any
 
-import monai_geoaug
 from monai_geoaug.cli import arguments
 from monai_geoaug.cli.outputs import check_outputs, files_in
+from monai_geoaug.geometry import GaussianMetric, Metric, SobolevMetric
 from monai_geoaug.io import list_items
+from monai_geoaug.models import GeodesicSubspace
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.models.mgaug import MGAug, TrainingSettings
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.similarity import MEASURES
 
 _SHARED = "image_key label_key id_key class_key channel lesion_labels max_scans template device cache_dir seed"
 _SETTINGS = "similarity regularity label_weight evaluations"
-_OWN = {"subspace": "strategy", "mgaug": "num_modes"}
+_OWN = {"subspace": "strategy", "mgaug": "num_modes steps"}
+_METRICS: dict[str, Metric] = {"gaussian": GaussianMetric(), "sobolev": SobolevMetric()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=list(_OWN), default="subspace", help="default: subspace")
     add("--strategy", choices=["atlas", "pairwise"], help="for a subspace (default: atlas)")
     add("--num-modes", type=_num_modes, metavar="N", help="the Gaussians in MGAug's mixture (default: auto)")
+    add("--steps", type=count(0), metavar="N", help=f"MGAug's training steps (default: {TrainingSettings().steps})")
     add("--max-scans", type=count(2), metavar="N", help="how many scans may shape the template and be targets")
     add("--template", metavar="FILE", help="an image to use rather than estimate one")
 
@@ -43,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add, usual = parser.add_argument_group("registration").add_argument, RegistrationSettings()
     add("--similarity", choices=sorted(MEASURES), help=f"default: {usual.similarity}")
+    add("--metric", choices=list(_METRICS), help="default: gaussian for a subspace, sobolev for MGAug")
     add("--regularity", type=float, metavar="W", help=f"higher is smoother (default: {usual.regularity:g})")
     add("--label-weight", type=float, metavar="W", help=f"0 ignores labels (default: {usual.label_weight:g})")
     effort = " ".join(map(str, usual.evaluations))
@@ -57,17 +63,29 @@ def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
 
 
+def _fitted(data: Any, args: argparse.Namespace) -> FittedModel:
+    metric = _METRICS[args.metric or ("sobolev" if args.method == "mgaug" else "gaussian")]
+    settings = RegistrationSettings(metric=metric, **_given(args, _SETTINGS))
+    shared = {"settings": settings, "progress": not args.quiet, **_given(args, _SHARED)}
+    if args.method == "mgaug":
+        return MGAug.fit(
+            data, training=TrainingSettings(**_given(args, "steps")), **_given(args, "num_modes"), **shared
+        )
+    return GeodesicSubspace.fit(data, **_given(args, "strategy"), **shared)
+
+
 def run(args: argparse.Namespace) -> None:
-    for method, name in _OWN.items():
-        if method != args.method and _given(args, name):
-            raise ValueError(f"--{name.replace('_', '-')} is for --method {method}.")
+    for method, names in _OWN.items():
+        if method != args.method and (stray := list(_given(args, names))):
+            raise ValueError(f"--{stray[0].replace('_', '-')} is for --method {method}.")
     data, writes = arguments.data_of(args), int(os.environ.get("RANK", 0)) == 0
-    inputs = [*args.data, *files_in([*list_items(data, args.image_key, args.label_key), _given(args, "template")])]
+    inputs = [
+        *filter(os.path.isfile, args.data),
+        *files_in([*list_items(data, args.image_key, args.label_key), _given(args, "template")]),
+    ]
     if writes:
         check_outputs([args.output], inputs, overwrite=args.overwrite)
-    kind: Any = monai_geoaug.MGAug if args.method == "mgaug" else monai_geoaug.GeodesicSubspace
-    settings = RegistrationSettings(**_given(args, _SETTINGS))
-    model = kind.fit(data, settings=settings, progress=not args.quiet, **_given(args, f"{_SHARED} {_OWN[args.method]}"))
+    model = _fitted(data, args)
     if writes:
         check_outputs([args.output], inputs, overwrite=args.overwrite)  # Another fit may have got there meanwhile.
         model.save(args.output)

@@ -21,8 +21,8 @@ class Files(NamedTuple):
     labels: list[Path]
     fields: list[Path]
 
-    def paths(self) -> list[Path]:
-        return [*self.images, *self.labels, *self.fields]
+    def paths(self, *, fields: bool = True) -> list[Path]:
+        return [*self.images, *self.labels, *(self.fields if fields else ())]
 
 
 def _is_nnunet(entries: Sequence[Mapping[str, Any]]) -> bool:
@@ -45,7 +45,7 @@ def case_names(entries: Sequence[Mapping[str, Any]]) -> list[str]:
     raise ValueError(f"{twice} is listed twice, or beside a file of the same name. List it once, or rename one.")
 
 
-def files_for(entry: Mapping[str, Any], name: str, number: int, folder: Path, *, fields: bool) -> Files:
+def files_for(entry: Mapping[str, Any], name: str, number: int, folder: Path) -> Files:
     copy = f"{name}_aug{number:03d}"
 
     def under(key: str) -> list[Path]:
@@ -57,5 +57,5 @@ def files_for(entry: Mapping[str, Any], name: str, number: int, folder: Path, *,
             for n, source in enumerate(sources)
         ]
 
-    warps = [folder / "fields" / f"{copy}_{kind}.nii.gz" for kind in ("warp", "inverse_warp") if fields]
+    warps = [folder / "fields" / f"{copy}_{kind}.nii.gz" for kind in ("warp", "inverse_warp")]
     return Files(under("image"), under("label"), warps)

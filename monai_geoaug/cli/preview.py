@@ -21,6 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sweep", action="store_true", help="follow one geodesic in even steps of t")
     parser.add_argument("--plane", choices=PLANES, help="default: that of thick slices, or else axial")
     parser.add_argument("--channel", type=arguments.at_least(0), metavar="C", help="which channel to show")
+    parser.add_argument(
+        "--window", type=float, nargs=2, metavar=("LOW", "HIGH"), help="the intensities of black and white"
+    )
     arguments.add_draws(parser)
     arguments.add_work(parser)
 
@@ -29,6 +32,13 @@ def run(args: argparse.Namespace) -> None:
     model = arguments.model_of(args)
     data = arguments.data_of(args, model)
     check_outputs([args.output], [args.model, *files_in(listed(data, model) if data else [])], overwrite=args.overwrite)
-    names = "num_scans", "num_samples", "sweep", "t_range", "num_targets", "plane", "channel", "seed", "device"
-    preview(model, data, args.output, progress=not args.quiet, **{name: getattr(args, name) for name in names})
+    names = ["num_scans", "num_samples", "sweep", "t_range", "num_targets", "plane", "channel", "window", "seed"]
+    preview(
+        model,
+        data,
+        args.output,
+        device=args.device,
+        progress=not args.quiet,
+        **{name: getattr(args, name) for name in names},
+    )
     print(f"Wrote {args.output}")

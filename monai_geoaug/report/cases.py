@@ -17,6 +17,7 @@ from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import labelled, realised, scan_of
 from monai_geoaug.models import GeodesicSubspace, Model, Tie
 from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.report.planes import Layout, layout_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Case:
     label: Image | None
     scan: Scan
     tie: Tie
+    layout: Layout
 
 
 def listed(data: Any, model: Model | None = None) -> list[dict[str, Any]]:
@@ -62,14 +64,17 @@ def read_case(entry: Mapping[str, Any], model: Model, name: str = "the image", d
         label_name = name_of(entry["label"], f"the label of {name}")
         label = realised(entry["label"], label_name)
         scan = labelled(scan, label, label_name)
-    return Case(image, label, scan, model.tie(image, scan_id=entry["id"], group=entry["group"], device=device))
+    tie = model.tie(image, scan_id=entry["id"], group=entry["group"], device=device)
+    return Case(image, label, scan, tie, layout_of(scan))
 
 
 def template_cases(model: Model) -> list[Case]:
     """Each template as a scan. It lies at the origin of its own shape space, so it needs no registration."""
     if not isinstance(model, FittedModel) or (isinstance(model, GeodesicSubspace) and model.strategy == "pairwise"):
         raise ValueError("This model deforms no template of its own. Name the scans to show it on.")
-    cases = []
+    # Files without an affine are nearly always pictures.
+    cases, in_memory = [], model.fitted.scans["in_memory"].any()
+    layout: Layout = "world" if model.fitted.in_mm else "array" if in_memory else "picture"
     for group, (name, atlas) in enumerate(zip(model.fitted.groups, model.fitted.atlases, strict=True)):
         values, grid, lattice = atlas.template.image.values, atlas.template.grid, atlas.space.lattice
         tie = Tie(
@@ -81,5 +86,5 @@ def template_cases(model: Model) -> list[Case]:
             maps=torch.zeros(2, grid.dims, *lattice.shape),
         )
         scan = Scan("Template" if name is None else f"Template of class {name}", values, grid)
-        cases.append(Case(MetaTensor(values, torch.tensor(grid.voxel_to_world)), None, scan, tie))
+        cases.append(Case(MetaTensor(values, torch.tensor(grid.voxel_to_world)), None, scan, tie, layout))
     return cases

@@ -23,15 +23,26 @@ def draw_anatomy(axes: Axes, cut: Slice, letters: str = "") -> None:
     edge = _outlines(cut.label)
     picture[edge] = _PALETTE[(cut.label[edge].astype(np.int64) - 1) % len(_PALETTE)]
     _show(axes, picture)
-    for letter, (x, y) in zip(letters, ((0.5, 0.95), (0.045, 0.5)), strict=False):
+    for letter, edge_at, inward in zip(letters, ((0.5, 1), (0, 0.5)), ((0, -8), (7, 0)), strict=False):
         box = {"boxstyle": "round,pad=0.15", "facecolor": "black", "linewidth": 0, "alpha": 0.6}
-        axes.text(x, y, letter, transform=axes.transAxes, color="white", size=8, ha="center", va="center", bbox=box)
+        axes.annotate(
+            letter,
+            edge_at,
+            inward,
+            "axes fraction",
+            "offset points",
+            color="white",
+            size=8,
+            ha="center",
+            va="center",
+            bbox=box,
+        )
 
 
 def draw_deformation(axes: Axes, cut: Slice, scale: LogNorm) -> None:
     """A square grid as it was carried along, over the change in volume, with the anatomy faintly behind."""
     colours = GROWTH_COLOURS(0.1 + 0.8 * scale(cut.growth).clip(0, 1))[..., :3]
-    _show(axes, colours * (1 - 0.22 * cut.image.mean(-1, keepdims=True)))
+    _show(axes, colours * (1 - 0.16 * cut.image.mean(-1, keepdims=True)))
     cell, limits = max(cut.label.shape) / _CELLS, axes.axis()
     for origins, size in zip(np.moveaxis(cut.origins[::4, ::4], -1, 0), cut.label.shape, strict=True):
         if min(origins.shape) < 2:

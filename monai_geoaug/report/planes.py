@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from monai_geoaug.models.placement import is_in_pixels
 PLANES = ("sagittal", "coronal", "axial")
 """In the order of the world axes that they cut across."""
 
+Layout = Literal["world", "picture", "array"]
+"""What a scan's coordinates mean: RAS, or a picture's width and height as MONAI loads them, or rows and columns."""
+
 _PIXELS = 560
 _THICK = 1.5  # Slices this much thicker than their pixels are wide are best seen as they were acquired.
 # For each plane: the world axis and sign of down and of right on the page, and the letters at the top and the left.
 _PAGES = (((2, -1), (1, -1), "SA"), ((2, -1), (0, -1), "SR"), ((1, -1), (0, -1), "AR"))
+_FLAT_PAGES = {"world": _PAGES[2][:2], "picture": ((1, 1), (0, 1)), "array": ((0, 1), (1, 1))}
 
 
 class Plane(NamedTuple):
@@ -28,14 +32,20 @@ class Plane(NamedTuple):
     letters: str = ""
 
 
-def plane_through(scan: Scan, name: str | None = None) -> Plane:
+def layout_of(scan: Scan) -> Layout:
+    if files.suffix(scan.name) in files.PICTURES:
+        return "picture"
+    return "array" if is_in_pixels(scan.grid) else "world"
+
+
+def plane_through(scan: Scan, layout: Layout, name: str | None = None) -> Plane:
     """The scan's own slice that is nearest to the named plane and shows most of its label, else its middle one."""
     if name not in (None, *PLANES):
         raise ValueError(f"plane must be one of {', '.join(PLANES)}, not {name!r}.")
     grid = scan.grid.squared()
     along = _nearest_axes(grid)
     if grid.dims == 2:
-        return Plane(_page(grid, grid.centre, along, _flat_directions(scan)))
+        return Plane(_page(grid, grid.centre, along, _FLAT_PAGES[layout]))
     if name is not None:
         across = PLANES.index(name)
     else:
@@ -45,20 +55,13 @@ def plane_through(scan: Scan, name: str | None = None) -> Plane:
     centre = (np.array(grid.shape) - 1) / 2
     centre[along[across]] = _best_slice(scan, along[across])
     page = _page(grid, moved(scan.grid.voxel_to_world, centre), along, (down, right))
-    return Plane(page, "" if is_in_pixels(scan.grid) else letters)
+    return Plane(page, letters if layout == "world" else "")
 
 
 def _nearest_axes(grid: Grid) -> tuple[int, ...]:
     """For each world axis, the voxel axis that runs most nearly along it."""
     cosines = np.abs(grid.edges / grid.extent)
     return max(itertools.permutations(range(grid.dims)), key=lambda order: cosines[range(grid.dims), order].sum())
-
-
-def _flat_directions(scan: Scan) -> tuple[tuple[int, int], ...]:
-    """Down and right for a 2D image. MONAI puts a picture's width first, and an array has its rows first."""
-    if files.suffix(scan.name) in files.PICTURES:
-        return (1, 1), (0, 1)
-    return ((0, 1), (1, 1)) if is_in_pixels(scan.grid) else _PAGES[2][:2]
 
 
 def _best_slice(scan: Scan, axis: int) -> int:

@@ -15,6 +15,7 @@ from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.report.cases import Case, listed, read_case, template_cases
+from monai_geoaug.report.planes import plane_through
 from monai_geoaug.report.slices import Shown, deformed, original, strip
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def preview(
     num_targets: int | None = None,
     plane: str | None = None,
     channel: int | None = None,
+    window: Sequence[float] | None = None,
     seed: int = 0,
     device: Any = None,
     progress: bool = False,
@@ -53,6 +55,7 @@ def preview(
         num_targets: as for the transforms.
         plane: ``"axial"``, ``"coronal"`` or ``"sagittal"``. By default, that of thick slices, or else axial.
         channel: which channel to show. By default, the one that was registered, or a colour picture's colours.
+        window: the intensities shown as black and as white. By default, nearly the slice's whole range.
         seed: picks the deformations.
         device: where to register scans that were not in the fit.
         progress: show a progress bar.
@@ -70,6 +73,8 @@ def preview(
     count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples
     if num_scans < 1 or count < 1:
         raise ValueError(f"num_scans and num_samples must be at least 1, not {num_scans} and {count}.")
+    if window is not None and not (len(window) == 2 and -np.inf < window[0] < window[1] < np.inf):
+        raise ValueError(f"window must be a rising pair of intensities, such as (-160, 240), not {window!r}.")
     if path is not None:
         sheet.format_of(path)
     model, rng = as_model(model), np.random.RandomState(seed)
@@ -80,7 +85,8 @@ def preview(
     for n, source in enumerate(tqdm(sources, desc="Drawing", unit="scan", disable=not progress)):
         case = source if data is None else read_case(source, model, f"Scan {n}", device)
         shown = (swept if sweep else sampled)(model, case, rng, count, t_range, num_targets)
-        strips.append(strip(heading_of(case.scan.name), case.scan, shown, plane, channel))
+        page = plane_through(case.scan, case.layout, plane)
+        strips.append(strip(heading_of(case.scan.name), case.scan, shown, page, channel, window))
     figure = sheet.draw(strips)
     if path is not None:
         figure.write(path)
@@ -103,8 +109,9 @@ def sampled(
 ) -> Iterator[Shown]:
     """The scan, and then independent draws."""
     yield original(case.scan)
+    low, high = model.t_range if t_range is None else t_range
     for _ in range(count):
-        yield _at(model, case, rng, rng.uniform(*(model.t_range if t_range is None else t_range)), num_targets)
+        yield _at(model, case, rng, rng.uniform(low, high), num_targets)
 
 
 def swept(

@@ -63,7 +63,8 @@ def draw(strips: Sequence[Strip]) -> Sheet:
     heights = [side * min(np.divide(*strip.slices[0].label.shape), 1.25) for strip in strips]
     width = 2 * _MARGIN + count * (side + _GAP) - _GAP
     top = sum(_HEADING + 2 * height + _GAP for height in heights) + _FOOT
-    sheet = Sheet((width, top), _DPI, facecolor="white", layout="none")
+    sheet = Sheet((width, top), _DPI, facecolor="white")
+    sheet.set_layout_engine("none")
     FigureCanvasAgg(sheet)
     scale = _scale(strips)
     for strip, height in zip(strips, heights, strict=True):
@@ -80,7 +81,8 @@ def draw(strips: Sequence[Strip]) -> Sheet:
 
 
 def _scale(strips: Sequence[Strip]) -> LogNorm:
-    reach = max(np.quantile(np.abs(np.log(cut.growth)), 0.98) for strip in strips for cut in strip.slices)
+    growths = np.concatenate([cut.growth[::4, ::4].ravel() for strip in strips for cut in strip.slices])
+    reach = np.quantile(np.abs(np.log(growths)), 0.99)
     most = next((scale for scale in _SCALES if np.log(scale) >= reach), _SCALES[-1])
     return LogNorm(1 / most, most)
 
@@ -90,7 +92,7 @@ def _draw_key(sheet: Sheet, width: float, scale: LogNorm, measure: str) -> None:
     key = ScalarMappable(scale, ListedColormap(GROWTH_COLOURS(np.linspace(0.1, 0.9, 256))))
     bar = sheet.colorbar(key, axes, orientation="horizontal")
     ticks = scale.inverse(np.array([0, 0.5, 1])).tolist()
-    bar.set_ticks(ticks, labels=[f"\N{MULTIPLICATION SIGN}{tick:.3g}" for tick in ticks], **_PLAIN)
+    bar.set_ticks(ticks, labels=[f"\N{MULTIPLICATION SIGN}{round(tick, 2):g}" for tick in ticks], **_PLAIN)
     bar.minorticks_off()
     axes.tick_params(labelsize=8, length=0, colors=_GREY)
     axes.spines["outline"].set_visible(False)

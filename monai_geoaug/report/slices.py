@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, Resampling
 from monai_geoaug.io import Scan
 from monai_geoaug.kernels import Source
-from monai_geoaug.registration.volume import Volume
-from monai_geoaug.report.planes import plane_through
+from monai_geoaug.registration.volume import Volume, gaussian_windows
+from monai_geoaug.report.planes import Plane
 
 _TAIL = 0.005
 
@@ -69,18 +69,23 @@ def deformed(caption: str, scan: Scan, deformation: Deformation) -> Shown:
 
 
 def strip(
-    heading: str, scan: Scan, shown: Iterable[Shown], plane: str | None = None, channel: int | None = None
+    heading: str,
+    scan: Scan,
+    shown: Iterable[Shown],
+    plane: Plane,
+    channel: int | None = None,
+    window: Sequence[float] | None = None,
 ) -> Strip:
     """Cut versions of a scan in one plane, with one window of intensities. Only one is in memory at a time."""
-    page, letters = plane_through(scan, plane)
-    low, high = _window(_intensities(scan, page, channel))
+    page, letters = plane
+    low, high = _window(_intensities(scan, page, channel)) if window is None else window
     slices = [
         Slice(
             caption,
             ((_intensities(version, page, channel) - low) / (high - low)).clip(0, 1),
             _classes(version, page),
             _origins(deformation, page),
-            1 / deformation.onto(page).jacobian_determinant().numpy().reshape(page.shape[:2]),
+            _growth(deformation, page),
         )
         for caption, version, deformation in shown
     ]
@@ -111,3 +116,11 @@ def _classes(scan: Scan, page: Grid) -> np.ndarray:
 
 def _origins(deformation: Deformation, page: Grid) -> np.ndarray:
     return _on_page(kernels.locate(deformation.voxel_map(page, page, torch.device("cpu")), page.shape)[:2], page)
+
+
+def _growth(deformation: Deformation, page: Grid) -> np.ndarray:
+    """Averaged over about one cell of the deformation's lattice, at whose faces the determinant jumps."""
+    determinant = deformation.onto(page).jacobian_determinant().reshape(1, *page.shape[:2])
+    cell = 1 / np.linalg.norm((deformation.pull.before @ page.voxel_to_world)[:-1, :2], axis=0).mean()
+    windows = [gaussian_windows(size, size, round(0.35 * cell), determinant) for size in page.shape[:2]]
+    return 1 / kernels.along_axes(determinant, windows)[0].numpy()

@@ -15,6 +15,7 @@ from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, Tie
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.models.mgaug import MGAug
 from monai_geoaug.models.route import FoldCount, Request, realise
 from monai_geoaug.report.cases import listed, template_cases
 
@@ -66,7 +67,7 @@ def _facts(model: Model) -> Rows:
     strategy = f", {model.strategy} strategy" if isinstance(model, GeodesicSubspace) else ""
     yield "Model", f"{type(model).__name__}{strategy}, {f'{model.dims}D' if model.dims else '2D or 3D'}"
     yield "Fingerprint", model.fingerprint
-    yield "Default t", "{:g} to {:g}".format(*model.t_range)
+    yield "Default t", " to ".join(f"{t:g}" for t in sorted(set(model.t_range)))
     if isinstance(model, RandomGeodesics):
         yield "Cohort", "none: it needs no fit"
         yield "Displacement", f"{model.magnitude:.1%} of a scan's size at t = 1 (root mean square)"
@@ -80,9 +81,14 @@ def _facts(model: Model) -> Rows:
         yield "Cohort", f"{getattr(model, 'cohort_size', 'some')} scans, none of which is held"
     if model.class_key:
         yield "Classes", ", ".join(map(str, fit.groups))
-    for name in ("components", "num_modes"):
-        if isinstance(count := getattr(model, name, None), int):
-            yield name.removeprefix("num_").capitalize(), str(count)
+    if isinstance(count := getattr(model, "components", None), int):
+        yield "Components", str(count)
+    if isinstance(model, MGAug):
+        modes = model.num_modes
+        yield (
+            "Modes",
+            ", ".join(f"{n} in class {name}" for name, n in modes.items()) if isinstance(modes, dict) else str(modes),
+        )
     grid = fit.atlases[0].template.grid
     shape, extent = (" x ".join(f"{n:.0f}" for n in sides) for sides in (grid.shape, grid.extent))
     yield "Template", f"{shape} voxels, over {extent} {_unit(fit)}"
