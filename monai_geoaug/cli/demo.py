@@ -27,6 +27,7 @@ from monai_geoaug.transforms.deform import RandGeodesicDeformd
 _PICTURE = "geoaug-demo.png"
 _PRETRAINED = "brain-t1"
 _SCANS, _SAMPLES = 6, 5
+_T_RANGE = (0.5, 1.5)  # The default takes in 0, where there is nothing to see.
 
 _SNIPPET = """\
 To train with it:
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     # The demo may be run again: a file of its own name is its own.
     check_outputs([args.output], files_in(given), overwrite=args.overwrite or args.output == Path(_PICTURE))
     with tempfile.TemporaryDirectory() as folder:
-        items = given[:_SCANS] or write_phantoms(folder, _SCANS, (80, 80, 48), 2.0)
+        items = given[:_SCANS] or write_phantoms(folder, _SCANS, (72, 80, 48), 2.0)
         print(f"Fitting on {len(items)} {f'of the {len(given)} scans in {args.data}' if given else 'generated scans'}.")
         model = GeodesicSubspace.fit(items, device=args.device, seed=args.seed, progress=not args.quiet)
         item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: "label" in item)
@@ -80,7 +81,9 @@ def _augmented(item: Mapping[str, Any], model: Model, seed: int) -> Iterator[Sho
         loading: list[Any] = [LoadImaged(keys), EnsureChannelFirstd(keys)]
     else:  # For other formats LoadImaged may need packages that are not installed.
         loading = [lambda data: {key: read_image(data[key]) for key in keys}]
-    pipeline = Compose([*loading, RandGeodesicDeformd(keys, model=model, prob=1.0)]).set_random_state(seed)
+    pipeline = Compose([*loading, RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE)]).set_random_state(
+        seed
+    )
     for n in range(_SAMPLES):
         result = pipeline(item)
         scan = scan_of(result["image"], name)
@@ -91,6 +94,6 @@ def _augmented(item: Mapping[str, Any], model: Model, seed: int) -> Iterator[Sho
 def _pretrained(seed: int) -> Strip:
     model = load_model(_PRETRAINED)
     (case,) = template_cases(model)
-    shown = sampled(model, case, np.random.RandomState(seed), _SAMPLES)
+    shown = sampled(model, case, np.random.RandomState(seed), _SAMPLES, _T_RANGE)
     heading = f'The pretrained model "{_PRETRAINED}", on its template'
     return strip(heading, case.scan, shown, plane_through(case.scan, case.layout))

@@ -14,13 +14,18 @@ GROWTH_COLOURS = colormaps["RdBu_r"]
 # Bright enough to stand out on any grey. Their number is prime, so that regularly spaced label values differ too.
 _CLASS_COLOURS = "#ffd23f #2ee6d6 #ff5d8f #7ddf3a #5aa9ff #ff8c2e #c792ff #00c48c #ff4d4d #d4f06b #f9a8e0"
 _PALETTE = np.array([to_rgb(colour) for colour in _CLASS_COLOURS.split()])
-_OUTLINE = 4  # Pixels of the slice.
+_BOLD, _FINE = 4, 1  # Pixels of the slice.
+_CROWDED = 0.1  # The share of a slice that bold outlines may hide.
 _CELLS = 16  # Along the longer side.
 
 
-def draw_anatomy(axes: Axes, cut: Slice, letters: str = "") -> None:
+def outline_width(cut: Slice) -> int:
+    return _FINE if _outlines(cut.label, _BOLD).mean() > _CROWDED else _BOLD
+
+
+def draw_anatomy(axes: Axes, cut: Slice, outline: int, letters: str = "") -> None:
     picture = np.broadcast_to(cut.image, (*cut.label.shape, 3)).copy()
-    edge = _outlines(cut.label)
+    edge = _outlines(cut.label, outline)
     picture[edge] = _PALETTE[(cut.label[edge].astype(np.int64) - 1) % len(_PALETTE)]
     _show(axes, picture)
     for letter, edge_at, inward in zip(letters, ((0.5, 1), (0, 0.5)), ((0, -8), (7, 0)), strict=False):
@@ -60,10 +65,10 @@ def _show(axes: Axes, picture: np.ndarray) -> None:
     axes.set_axis_off()
 
 
-def _outlines(label: np.ndarray) -> np.ndarray:
+def _outlines(label: np.ndarray, width: int) -> np.ndarray:
     """The pixels just inside each class's border, so that two classes that touch both keep their colour."""
-    edge, padded = np.zeros(label.shape, bool), np.pad(label, _OUTLINE, "edge")
+    edge, padded = np.zeros(label.shape, bool), np.pad(label, width, "edge")
     for angle in np.arange(8) * np.pi / 4:
-        row, column = (round(_OUTLINE * (1 + f(angle))) for f in (np.cos, np.sin))
+        row, column = (round(width * (1 + f(angle))) for f in (np.cos, np.sin))
         edge |= padded[row : row + label.shape[0], column : column + label.shape[1]] != label
     return edge & (label != 0)

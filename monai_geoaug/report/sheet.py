@@ -17,7 +17,7 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 
 from monai_geoaug.io import atomic_path
-from monai_geoaug.report.panels import GROWTH_COLOURS, draw_anatomy, draw_deformation
+from monai_geoaug.report.panels import GROWTH_COLOURS, draw_anatomy, draw_deformation, outline_width
 from monai_geoaug.report.slices import Strip
 
 # Inches.
@@ -69,11 +69,11 @@ def draw(strips: Sequence[Strip]) -> Sheet:
     scale = _scale(strips)
     for strip, height in zip(strips, heights, strict=True):
         _write(sheet, _MARGIN, top - 0.3, strip.heading, size=11, weight="bold", color=_INK)
-        top -= _HEADING
+        top, outline = top - _HEADING, outline_width(strip.slices[0])
         for n, cut in enumerate(strip.slices):
             left = _MARGIN + n * (side + _GAP)
             _write(sheet, left + side / 2, top + 0.06, cut.caption, size=9, color=_GREY, ha="center")
-            draw_anatomy(_box(sheet, left, top - height, side, height), cut, "" if n else strip.letters)
+            draw_anatomy(_box(sheet, left, top - height, side, height), cut, outline, "" if n else strip.letters)
             draw_deformation(_box(sheet, left, top - 2 * height - _GAP, side, height), cut, scale)
         top -= 2 * height + _GAP
     _draw_key(sheet, width, scale, "volume" if strips[0].dims == 3 else "area")
