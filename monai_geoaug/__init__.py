@@ -1,7 +1,16 @@
 """Learned, invertible, fold-free deformation augmentation for MONAI."""
 
 from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
-from monai_geoaug.models import GeodesicSubspace, Model, PlacementError, RandomGeodesics, Tie, load_model
+from monai_geoaug.inferers import GeodesicTTAInferer, Prediction
+from monai_geoaug.models import (
+    GeodesicSubspace,
+    Model,
+    PlacementError,
+    RandomGeodesics,
+    ShapeStatistics,
+    Tie,
+    load_model,
+)
 from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
 from monai_geoaug.registration import RegistrationSettings, register
 from monai_geoaug.report import preview
@@ -22,10 +31,12 @@ __all__ = [
     "GeodesicAlignDict",
     "GeodesicAlignd",
     "GeodesicSubspace",
+    "GeodesicTTAInferer",
     "JointSettings",
     "MGAug",
     "Model",
     "PlacementError",
+    "Prediction",
     "RandGeodesicBatchD",
     "RandGeodesicBatchDict",
     "RandGeodesicBatchd",
@@ -38,6 +49,7 @@ __all__ = [
     "RandGeodesicDeformd",
     "RandomGeodesics",
     "RegistrationSettings",
+    "ShapeStatistics",
     "SobolevMetric",
     "Tie",
     "TrainingSettings",

@@ -5,6 +5,7 @@ from monai_geoaug.models.loading import load_model
 from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
 from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.random import RandomGeodesics
+from monai_geoaug.models.statistics import ShapeStatistics
 from monai_geoaug.models.subspace import GeodesicSubspace
 from monai_geoaug.models.tie import Tie
 
@@ -15,6 +16,7 @@ __all__ = [
     "Model",
     "PlacementError",
     "RandomGeodesics",
+    "ShapeStatistics",
     "Tie",
     "TrainingSettings",
     "load_model",

@@ -133,7 +133,10 @@ class Fit:
     def without_scans(self) -> Fit:
         """The templates alone."""
         return replace(
-            self, scans={name: rows[:0] for name, rows in self.scans.items()}, identities=[], label_identities=[]
+            self,
+            scans={name: rows[:0].clone() for name, rows in self.scans.items()},
+            identities=[],
+            label_identities=[],
         )
 
     def state(self) -> State:

@@ -9,11 +9,14 @@ from monai_geoaug.models import storage
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.mgaug import MGAug
 from monai_geoaug.models.random import RandomGeodesics
+from monai_geoaug.models.statistics import ShapeStatistics
 from monai_geoaug.models.subspace import GeodesicSubspace
 
 ModelLike = Model | str | os.PathLike[str] | None
 
-_KINDS: dict[str, type[Model]] = {kind.kind: kind for kind in (GeodesicSubspace, MGAug, RandomGeodesics)}
+_KINDS: dict[str, type[Model]] = {
+    kind.kind: kind for kind in (GeodesicSubspace, MGAug, RandomGeodesics, ShapeStatistics)
+}
 _PRETRAINED = Path(__file__).parent / "pretrained"
 
 

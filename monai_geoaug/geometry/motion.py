@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from monai.utils import ensure_tuple, issequenceiterable
 
-from monai_geoaug.geometry import Grid, affine
-from monai_geoaug.geometry.grid import about
+from monai_geoaug.geometry import affine
+from monai_geoaug.geometry.grid import Grid, about
 
 Range = Sequence[tuple[float, float] | Sequence[float] | float | None] | float | None
 

@@ -1,0 +1,246 @@
+"""Test-time augmentation along geodesics (Shen et al., section 4.1 and figure 3)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.inferers import Inferer, SimpleInferer
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from monai_geoaug.geometry import Deformation, batches, images
+from monai_geoaug.geometry.motion import Motion, Range
+from monai_geoaug.inferers import scores, views
+from monai_geoaug.inferers.fusion import Fusion, Rule
+from monai_geoaug.inferers.scores import Activation
+from monai_geoaug.models import Tie
+from monai_geoaug.models.base import Placed, check_draw_options
+from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.models.route import Request, realise
+
+Ties = Tie | Tensor | Sequence[Tie | Tensor] | None
+
+_FALLBACK_WEIGHT = 1e-6  # The plain prediction's, where it is not a view: it counts only where nothing else does.
+_QUIET_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What ``GeodesicTTAInferer.predict`` returns. The first three carry the input's metadata.
+
+    Attributes:
+        probabilities: (batch, classes, *spatial), float32. For ``fusion="vote"``, each class's share of the votes.
+        labels: (batch, 1, *spatial) classes for a softmax, or a (batch, classes, *spatial) mask for a sigmoid.
+        uncertainty: (batch, 1, *spatial): the probabilities' entropy, from 0 to 1. For a sigmoid it is that of the
+            least certain mask, and with no activation it is the scores' standard deviation over the views.
+        volumes: (batch, views, classes): each structure's volume in mm^3 (mm^2 in 2D) by each view, warped back.
+            For a classifier, each view's vote.
+    """
+
+    probabilities: Tensor
+    labels: Tensor
+    uncertainty: Tensor
+    volumes: Tensor
+
+    @property
+    def volume_spread(self) -> Tensor:
+        """(batch, classes): the standard deviation of each structure's volume over the views."""
+        return self.volumes.std(1, correction=0)
+
+
+class _Fused(NamedTuple):
+    kind: type
+    totals: dict[Hashable, Tensor]
+    fusions: dict[Hashable, list[Fusion]]
+    placed: list[Placed]
+
+
+class GeodesicTTAInferer(Inferer):
+    """Predict on deformed views of each scan, warp the predictions back with the true inverse, and fuse them.
+
+    It takes the place of another inferer, and returns scores on the network's own scale: the log of the mean softmax,
+    or the logit of the mean sigmoid. A view counts only for the voxels that stayed inside it.
+
+    Args:
+        model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
+        activation: what turns the network's scores into probabilities: ``"softmax"``, ``"sigmoid"`` or None.
+        num_samples: how many views are fused.
+        fusion: ``"mean"`` of the probabilities, or each view's ``"vote"``.
+        inferer: what runs the network on a view, such as a ``SlidingWindowInferer``.
+        seed: the same seed and scan give the same views.
+        include_original: whether the unwarped scan is the first of the views.
+        t_range: as for ``RandGeodesicDeformd``.
+        num_targets: likewise.
+        rotate_range: likewise.
+        scale_range: likewise.
+        translate_range: likewise.
+        padding_mode: what a view shows beyond the scan.
+        views_per_batch: how many views of each scan go through the network at once.
+        device: where to move the inputs first. Scores are fused on the device on which they come back.
+        progress: show a bar once a call has taken five seconds.
+
+    Example::
+
+        inferer = GeodesicTTAInferer(model, activation="softmax", inferer=SlidingWindowInferer(roi))
+        logits = inferer(images, network)
+    """
+
+    def __init__(
+        self,
+        model: ModelLike = None,
+        *,
+        activation: Activation,
+        num_samples: int = 20,
+        fusion: Rule = "mean",
+        inferer: Callable[..., Any] | None = None,
+        seed: int = 0,
+        include_original: bool = True,
+        t_range: Sequence[float] | None = None,
+        num_targets: int | None = None,
+        rotate_range: Range = None,
+        scale_range: Range = None,
+        translate_range: Range = None,
+        padding_mode: str | float = "border",
+        views_per_batch: int = 1,
+        device: str | torch.device | None = None,
+        progress: bool = True,
+    ) -> None:
+        if activation not in ("softmax", "sigmoid", None):
+            raise ValueError(f"activation must be 'softmax', 'sigmoid' or None, not {activation!r}.")
+        if fusion not in ("mean", "vote"):
+            raise ValueError(f"fusion must be 'mean' or 'vote', not {fusion!r}.")
+        if min(num_samples, views_per_batch) < 1:
+            raise ValueError(
+                f"num_samples and views_per_batch must be at least 1, not {num_samples} and {views_per_batch}."
+            )
+        check_draw_options(t_range, num_targets)
+        self.model, self.activation, self.fusion = as_model(model), activation, fusion
+        self.inferer = SimpleInferer() if inferer is None else inferer
+        self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
+        self.seed, self.t_range, self.num_targets = seed, t_range, num_targets
+        self.device, self.progress = device, progress
+        self._motion, self._padding = (
+            Motion(rotate_range, scale_range, translate_range),
+            images.as_padding(padding_mode),
+        )
+
+    def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any) -> Any:
+        """The fused scores of a (batch, channels, *spatial) input, in the form that the network gives them.
+
+        ``tie`` is what ``GeodesicAlignd`` left in the batch; an input without metadata needs it. Other arguments go
+        to the inner inferer.
+        """
+        fused = self._fuse(inputs, lambda batch: self.inferer(batch, network, *args, **kwargs), tie, details=False)
+        results = {name: scores.as_scores(total, self.activation) for name, total in fused.totals.items()}
+        return scores.like_output(fused.kind, {name: _described(values, inputs) for name, values in results.items()})
+
+    def predict(
+        self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any
+    ) -> Prediction:
+        """As a call, but with labels, uncertainty and volumes. Of several outputs, the first is used."""
+
+        def first_head(batch: Tensor) -> Tensor:
+            return next(iter(scores.heads(self.inferer(batch, network, *args, **kwargs)).values()))
+
+        _, totals, fusions, placed = self._fuse(inputs, first_head, tie, details=True)
+        labels, uncertainty = (
+            torch.stack([part(fusion) for fusion in fusions[None]]) for part in (Fusion.labels, Fusion.uncertainty)
+        )
+        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for _, grid, _ in placed]
+        volumes = torch.stack(
+            [torch.stack(fusion.counts) * float(size) for fusion, size in zip(fusions[None], sizes, strict=True)]
+        )
+        return Prediction(
+            _described(totals[None], inputs), _described(labels, inputs), _described(uncertainty, inputs), volumes
+        )
+
+    def _views(self, placed: Placed, rng: np.random.RandomState, count: int, device: torch.device) -> list[Deformation]:
+        tie, grid, _ = placed
+        routes = (self.model.draw(tie, rng, self.t_range, self.num_targets, blind=True) for _ in range(count))
+        return realise(
+            [Request(route, grid, self._motion.draw(rng, grid)) for route in routes], device, self.model.folds
+        )
+
+    def _scores(self, run: Callable[[Tensor], Any], batch: Tensor) -> tuple[type, dict[Hashable, Tensor]]:
+        output = run(batch)
+        heads = scores.heads(output)
+        for n, values in enumerate(heads.values()):
+            scores.check(values, batch.shape, self.activation, may_be_coarser=n > 0)
+        return type(output), heads
+
+    @torch.no_grad()
+    def _fuse(self, inputs: Tensor, run: Callable[[Tensor], Any], tie: Ties, *, details: bool) -> _Fused:
+        inputs = inputs if self.device is None else inputs.to(self.device)
+        scans = batches.split(inputs, "the input")
+        placed = [
+            views.blind_placement(self.model, *pair) for pair in zip(scans, _one_each(tie, len(scans)), strict=True)
+        ]
+        kind, heads = self._scores(run, images.voxels(inputs).clone())
+        totals = {
+            name: torch.zeros_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
+            for name, values in heads.items()
+        }
+        fusions = {
+            name: [Fusion(torch.atleast_1d(row), self.activation, self.fusion, details=details) for row in total]
+            for name, total in totals.items()
+        }
+        for name, row in fusions.items():
+            for n, fusion in enumerate(row):
+                fusion.add(torch.atleast_1d(heads[name][n]), weight=1.0 if self.include_original else _FALLBACK_WEIGHT)
+        del heads
+        rngs, wanted = [np.random.RandomState(self.seed) for _ in scans], self.num_samples - self.include_original
+        with tqdm(
+            desc="Views", total=wanted, unit="view", leave=False, delay=_QUIET_SECONDS, disable=not self.progress
+        ) as bar:
+            for done in range(0, wanted, self.views_per_batch):
+                count = min(self.views_per_batch, wanted - done)
+                drawn = [
+                    self._views(place, rng, count, scans[0].device) for place, rng in zip(placed, rngs, strict=True)
+                ]
+                self._add_views(
+                    run,
+                    scans,
+                    placed,
+                    [(n, own[view]) for view in range(count) for n, own in enumerate(drawn)],
+                    fusions,
+                )
+                bar.update(count)
+        for row in fusions.values():
+            for fusion in row:
+                fusion.finish()
+        return _Fused(kind, totals, fusions, placed)
+
+    def _add_views(
+        self,
+        run: Callable[[Tensor], Any],
+        scans: Sequence[Tensor],
+        placed: Sequence[Placed],
+        drawn: Sequence[tuple[int, Deformation]],
+        fusions: dict[Hashable, list[Fusion]],
+    ) -> None:
+        """Run one batch of views, each the deformation of a numbered scan. Its scores are gone on return."""
+        _, heads = self._scores(
+            run, torch.stack([views.warped(scans[n], placed[n].grid, view, self._padding) for n, view in drawn])
+        )
+        for name, batch in heads.items():
+            for (n, view), values in zip(drawn, batch, strict=True):
+                points = views.places_in_view(values, placed[n].grid, view) if values.ndim > 1 else None
+                fusions[name][n].add(torch.atleast_1d(values), points)
+
+
+def _one_each(tie: Ties, count: int) -> list[Any]:
+    if tie is None:
+        return [None] * count
+    ties = [tie] if isinstance(tie, Tie) or (isinstance(tie, Tensor) and tie.ndim == 1) else list(tie)
+    if len(ties) != count:
+        raise ValueError(f"tie= holds {len(ties)} tie(s) for a batch of {count} scan(s). Pass the batch's own.")
+    return ties
+
+
+def _described(values: Tensor, inputs: Tensor) -> Tensor:
+    return images.with_metadata(values, inputs) if isinstance(inputs, MetaTensor) else values

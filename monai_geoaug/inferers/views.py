@@ -1,0 +1,46 @@
+"""The views of one scan that test-time augmentation shows to a network."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.kernels import Padding
+from monai_geoaug.models import Model, Tie, placement
+from monai_geoaug.models.base import Placed
+
+
+def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Placed:
+    """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
+    if tie is None:
+        tie = model.tie(image, device=image.device, blind=True)
+        placed = model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
+    else:
+        placed = model.place(image, tie)
+    placed.confirm()
+    if not placed.tie.labelled:
+        return placed
+    values = images.in_dims(images.voxels(image), placed.grid)
+    located = MetaTensor(values, meta={"affine": torch.tensor(placed.grid.voxel_to_world), placement.VOUCHED: True})
+    return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
+
+
+def warped(image: Tensor, grid: Grid, deformation: Deformation, padding: Padding) -> Tensor:
+    (values,) = deformation.resample([Resampling(images.source_of(image, "bilinear", padding), grid, grid)])
+    return images.shaped_like(values, image)
+
+
+def places_in_view(scores: Tensor, grid: Grid, deformation: Deformation) -> Tensor:
+    """Where each voxel of the scan lies among a view's (classes, *spatial) scores: (axes, *spatial)."""
+    shape = tuple(scores.shape[1:])
+    if len(shape) > grid.dims:
+        flat = 2 - shape[::-1].index(1)
+        plane = places_in_view(scores.squeeze(flat + 1), grid, deformation)
+        return torch.stack([*plane[:flat], torch.zeros_like(plane[0]), *plane[flat:]]).unsqueeze(flat + 1)
+    grid = grid if shape == grid.shape else grid.resized(shape)
+    return kernels.locate(deformation.inverse().voxel_map(grid, grid, scores.device), grid.shape)

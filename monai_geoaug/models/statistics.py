@@ -1,0 +1,102 @@
+"""A population's template and truncated shape statistics: a model that holds nothing of any one scan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.models.fit import Fit
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.models.storage import State
+from monai_geoaug.models.tie import Tie
+
+_LEAST_SCANS = 10
+
+
+class ShapeStatistics(FittedModel):
+    """A Gaussian over shapes, whose samples stand in for a subspace's real targets. Pretrained models are of this kind.
+
+    It recognises no scan, so every pipeline needs ``GeodesicAlignd``.
+
+    Attributes:
+        cohort_size: how many scans it was learned from.
+        card: what its maker says about its data, credit and licence.
+    """
+
+    kind: ClassVar[str] = "statistics"
+
+    def __init__(self, fitted: Fit, momenta: Tensor, logs: Tensor, cohort_size: int, card: Mapping[str, str]) -> None:
+        """The first row of ``momenta`` and of ``logs`` is the mean, and each other one standard deviation of a mode."""
+        super().__init__(fitted)
+        self.cohort_size, self.card, self._stored = cohort_size, dict(card), {"momenta": momenta, "logs": logs}
+        self._momenta, self._logs = momenta.float().flatten(1).numpy(), logs.flatten(1).numpy()
+
+    @classmethod
+    def of(
+        cls, model: FittedModel, components: int | None = None, card: Mapping[str, str] | None = None
+    ) -> ShapeStatistics:
+        """Summarise a fitted model, so that it can be shared.
+
+        Args:
+            model: a model of one class, with at least ten usable scans.
+            components: how many principal modes of deformation to keep. It is at most half the number of scans,
+                which is the default, so that no one's shape lies in their span.
+            card: text to keep with the model.
+        """
+        fit = model.fitted
+        rows = fit.targets[0]
+        if len(fit.groups) > 1 or len(rows) < _LEAST_SCANS:
+            raise ValueError(
+                f"Shape statistics need one class of at least {_LEAST_SCANS} scans, not {len(fit.groups)} with {len(rows)}."
+            )
+        components = len(rows) // 2 if components is None else components
+        if not 1 <= components <= len(rows) // 2:
+            raise ValueError(
+                f"components must be from 1 to {len(rows) // 2}, half the number of scans, not {components}."
+            )
+        # Unguided momenta: a user's scans may be this cohort's, and must not be shown anything made from their labels.
+        momenta = _modes(fit.momenta(blind=True)[rows].double(), components)
+        logs = _modes(torch.from_numpy(fit.pose_logs[rows]), min(model.dims**2, len(rows) // 2))
+        return cls(fit.without_scans(), momenta.half(), logs, len(rows), card or {})
+
+    @property
+    def components(self) -> int:
+        return len(self._momenta) - 1
+
+    def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
+        # A mix of independent Gaussian targets is one Gaussian, narrower by the length of the weights.
+        spread = np.linalg.norm(rng.dirichlet(np.ones(num_targets)))
+        momentum, log = (
+            rows[0] + (spread * rng.standard_normal(len(rows) - 1)).astype(rows.dtype) @ rows[1:]
+            for rows in (self._momenta, self._logs)
+        )
+        return torch.from_numpy(momentum).view(self._stored["momenta"].shape[1:]), log.reshape(self.dims, self.dims)
+
+    def _refit(self, data: Any, **arguments: Any) -> ShapeStatistics:
+        raise ValueError("Shape statistics hold no scans to take a subset of.")
+
+    def __repr__(self) -> str:
+        return f"ShapeStatistics({self.components} modes of {self.cohort_size} scans, fingerprint={self.fingerprint})"
+
+    def state(self) -> State:
+        config, tensors = self.fitted.state()
+        own = {f"modes.{name}": rows for name, rows in self._stored.items()}
+        return State({"fit": config, "cohort_size": self.cohort_size, "card": self.card}, {**tensors, **own})
+
+    @classmethod
+    def from_state(cls, state: State) -> ShapeStatistics:
+        config, tensors = state
+        fitted = Fit.from_state(config["fit"], tensors)
+        return cls(fitted, tensors["modes.momenta"], tensors["modes.logs"], config["cohort_size"], config["card"])
+
+
+def _modes(rows: Tensor, count: int) -> Tensor:
+    """The mean of the rows, then their leading principal components, each one standard deviation long."""
+    mean = rows.mean(0, keepdim=True)
+    _, lengths, directions = torch.linalg.svd((rows - mean).flatten(1), full_matrices=False)
+    modes = (lengths[:, None] * directions)[:count] / (len(rows) - 1) ** 0.5
+    return torch.cat([mean, modes.view(-1, *rows.shape[1:])])
