@@ -7,6 +7,7 @@ import torch
 from monai.data import set_track_meta
 from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
 
+import monai_geoaug
 from monai_geoaug import GeodesicSubspace
 from monai_geoaug.io.phantoms import write_phantoms
 
@@ -82,3 +83,25 @@ def model_2d(files_2d):
 @pytest.fixture(scope="session")
 def hippocampus_model(real_files):
     return GeodesicSubspace.fit(real_files("hippocampus")[:12], progress=False)
+
+
+@pytest.fixture(scope="session")
+def mgaug_model(files):
+    return monai_geoaug.MGAug.fit(files, progress=False)
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    return monai_geoaug.RandomGeodesics()
+
+
+@pytest.fixture(scope="session", params=["random_model", "model", "pairwise_model", "mgaug_model"])
+def any_model(request):
+    """Each kind of model in turn. All that are fitted know ``files[:4]``."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def scan(files, load):
+    """The first phantom, loaded afresh."""
+    return load(files[0])

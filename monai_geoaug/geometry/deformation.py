@@ -107,6 +107,8 @@ class Deformation:
             if self._is_identity() and grid.matches(onto):
                 results.update((n, member.values.clone()) for n, member in group.items())
                 continue
+            if self._is_identity() and grid.aligns_with(onto):  # A mere crop or pad must not blur.
+                group = {n: member._replace(mode="nearest") for n, member in group.items()}
             mapping = self.voxel_map(grid, onto, source.values.device)
             results.update(zip(group, kernels.warp(mapping, onto.shape, list(group.values())), strict=True))
         return [results[n] for n in range(len(jobs))]

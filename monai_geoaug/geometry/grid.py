@@ -178,6 +178,11 @@ class Grid:
         """The affine from the other grid's voxel indices to this one's; None if it is this very grid."""
         return None if other is self else self.world_to_voxel @ other.voxel_to_world
 
+    def aligns_with(self, other: Grid) -> bool:
+        """Whether every voxel centre of the other grid is one of this grid's, continued beyond its faces."""
+        indices = self.world_to_voxel @ other.voxel_to_world
+        return bool(np.abs(indices - indices.round()).max() < 1e-6)
+
     def overlaps(self, other: Grid) -> bool:
         """Whether the two fields of view meet, judged along the axes of ``other``."""
         if self.shape == other.shape and self.matches(other):

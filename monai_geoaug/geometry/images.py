@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -16,6 +17,7 @@ from monai_geoaug.kernels import Mode, Padding, Source
 Image = Tensor | np.ndarray
 
 _MODE_ALIASES = {"linear": "bilinear", "trilinear": "bilinear", "nearest-exact": "nearest"}
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _PADDINGS: dict[str, Padding] = {"border": "border", "reflection": "reflection", "zeros": 0.0}
 
 
@@ -43,6 +45,14 @@ def voxels(image: Image) -> Tensor:
     if not isinstance(image, np.ndarray):
         raise TypeError(f"Expected an image as a tensor or array, not {type(image).__name__}. Load it first.")
     return torch.from_numpy(np.require(image, image.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Each channel's values at some voxels, in a dtype that torch can compare."""
+    signed = _SIGNED.get(values.dtype)
+    if signed is None:
+        return values[(slice(None), *indices)]
+    return values.view(signed)[(slice(None), *indices)].view(values.dtype).long()
 
 
 def source_of(image: Image, mode: Mode, padding: Padding) -> Source:

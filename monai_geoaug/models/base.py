@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import os
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -49,6 +50,18 @@ def check_draw_options(t_range: Sequence[float] | None, num_targets: int | None)
 
 def loaded(image: Any) -> Image:
     return read_image(image) if isinstance(image, str | os.PathLike) else image
+
+
+def _why_unknown(image: Image) -> str:
+    name = getattr(image, "meta", {}).get("filename_or_obj")
+    if not name:
+        return (
+            "The image cannot be recognised: it has no file name in its metadata (PersistentDataset and "
+            "set_track_meta(False) drop it), and no known id"
+        )
+    if not os.path.exists(os.path.expanduser(str(name))):
+        return f"{name} is no longer there, so the image that was loaded from it cannot be recognised"
+    return f"{name} was not among the scans that this model was fitted on"
 
 
 class Model(ABC):
@@ -126,15 +139,9 @@ class Model(ABC):
         found = self.look_up(image, scan_id) if tie is None else self.own(tie)
         if found is None:
             placement.grid_in(image, self.dims)
-            name = getattr(image, "meta", {}).get("filename_or_obj")
-            cause = (
-                f"{name} was not among the scans that this model was fitted on"
-                if name
-                else "The image has no file name in its metadata (PersistentDataset and set_track_meta(False) drop "
-                "it), so it cannot be recognised"
-            )
             raise PlacementError(
-                f"{cause}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of the random transforms."
+                f"{_why_unknown(image)}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of the random "
+                "transforms."
             )
         if not found.signature.numel():
             return Placed(found, placement.grid_in(image, self.dims), [])
@@ -185,3 +192,20 @@ class Model(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return self
+
+    def __copy__(self) -> Model:
+        return _rebuilt(type(self), self.__dict__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled apart: for a spawned worker torch would move each tensor to shared memory, and free the memory that
+        # this process's arrays still view.
+        return _rebuilt, (type(self), pickle.dumps(self.__getstate__()))
+
+
+def _rebuilt(kind: type[Model], state: bytes | dict[str, Any]) -> Model:
+    model = object.__new__(kind)
+    model.__dict__.update(pickle.loads(state) if isinstance(state, bytes) else state)
+    return model

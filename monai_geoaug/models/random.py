@@ -26,19 +26,34 @@ _CELLS = 16  # Along the side of a cube as large as the scan.
 def _field_of_view(image: Image, grid: Grid) -> Grid:
     """The grid that the image had in its file, so that a crop of it gets a crop of the same deformation."""
     meta = image.meta if isinstance(image, MetaTensor) and not placement.was_transposed(image) else {}
-    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape")) != 1 or len(meta["spatial_shape"]) > 3:
+    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape")) != 1:
         return grid
-    view = Grid.from_affine(meta["spatial_shape"], meta["original_affine"], meta.get("space", "RAS")).flattened()
-    return view if view.dims == grid.dims and view.overlaps(grid) else grid
+    shape = np.asarray(meta["spatial_shape"]).tolist()
+    if len(shape) not in (2, 3):
+        return grid
+    view = Grid.from_affine(shape, meta["original_affine"], meta.get("space", "RAS")).flattened()
+    return view if view is grid or (view.dims == grid.dims and view.overlaps(grid)) else grid
+
+
+@functools.lru_cache(maxsize=1024)
+def _tie(model: str, shape: tuple[int, ...], voxel_to_world: bytes) -> Tie:
+    """Scans on one grid share one tie, and with it all that draws derive from it."""
+    view = Grid(shape, np.frombuffer(voxel_to_world).reshape(len(shape) + 1, -1))
+    return Tie(model=model, view=view, pose=np.eye(view.dims + 1))
 
 
 @functools.lru_cache(maxsize=256)
-def _space(shape: tuple[int, ...], voxel_to_world: bytes, metric: Metric) -> ShapeSpace:
-    """Scans on one grid share one space, and so are shot together."""
+def _spectrum(shape: tuple[int, ...], voxel_to_world: bytes, metric: Metric) -> tuple[ShapeSpace, np.ndarray]:
+    """A grid's space, in which its scans are shot together, and the spread of a momentum of magnitude one."""
     view = Grid(shape, np.frombuffer(voxel_to_world).reshape(len(shape) + 1, -1)).squared()
     # A thin slab is as large as its two long sides make it.
     size = float(np.prod(np.maximum(view.extent, np.median(view.extent) / 2)) ** (1 / view.dims))
-    return ShapeSpace(view, metric, size).with_cell(size / _CELLS)
+    space = ShapeSpace(view, metric, size).with_cell(size / _CELLS)
+    root_gain = space.root_gain(torch.empty(0, dtype=torch.float32, device="cpu")).numpy().copy()
+    root_gain.flat[0] = 0  # The constant wave is a plain shift.
+    # Across a thin slab, anatomy would mostly be carried out of view.
+    reach = np.minimum(space.lattice.extent / size, 1).reshape(-1, *(1,) * view.dims)
+    return space, root_gain * reach / np.sqrt(view.dims * (root_gain**4).sum())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,23 +88,17 @@ class RandomGeodesics(Model):
 
     def look_up(self, image: Image, scan_id: Any = None) -> Tie:
         view = _field_of_view(image, placement.grid_in(image, None))
-        return Tie(model=self.fingerprint, view=view, pose=np.eye(view.dims + 1))
+        return _tie(self.fingerprint, view.shape, view.voxel_to_world.tobytes())
 
     def tie(
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
     ) -> Tie:
         image = loaded(image)
         grid = placement.grid_in(image, None)
-        return replace(self.look_up(image), view=grid, signature=placement.ranked(placement.signature(image, grid)))
+        signature = placement.standardised(placement.signature(image, grid))
+        return replace(self.look_up(image), view=grid, signature=signature)
 
     def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
-        space = _space(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)
-        noise = torch.from_numpy(rng.standard_normal(space.momentum_shape).astype(np.float32))
-        root_gain = space.root_gain(noise).clone()
-        root_gain.view(-1)[0] = 0  # The constant wave is a plain shift.
-        # Across a thin slab, anatomy would mostly be carried out of view.
-        reach = np.minimum(space.lattice.extent / space.size, 1).astype(np.float32).reshape(-1, *(1,) * tie.view.dims)
-        noise *= (
-            root_gain * torch.from_numpy(reach) * (self.magnitude / (tie.view.dims * root_gain.pow(4).sum()).sqrt())
-        )
-        return Route(tie, space, None, noise, None, t if self.magnitude else 0.0)
+        space, spread = _spectrum(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)
+        noise = (rng.standard_normal(spread.shape) * spread * self.magnitude).astype(np.float32)
+        return Route(tie, space, None, torch.from_numpy(noise), None, t if self.magnitude else 0.0)

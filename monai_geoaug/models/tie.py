@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -66,35 +66,21 @@ class Tie:
 
     @classmethod
     def from_tensor(cls, packed: Tensor | np.ndarray) -> Tie:
-        packed = torch.as_tensor(packed).as_subclass(Tensor)
-        damaged = ValueError(
-            f"Expected one scan's tie as GeodesicAlignd leaves it, not {packed.dtype} of shape {tuple(packed.shape)}. "
-            "Keep its key out of other transforms, and do not cast it."
-        )
-        if packed.ndim != 1 or len(packed) < _HEADER or packed.dtype not in (torch.float32, torch.float64):
-            raise damaged
-        packed = packed.cpu().float()
-        header = packed[:_HEADER].nan_to_num().tolist()
-        rows = np.array(header[_FIELDS:], int).reshape(_PARTS, -1).tolist()
-        shapes = [row[1 : 1 + row[0]] for row in rows]
-        sizes = [math.prod(shape) for shape in shapes]
-        if _HEADER + sum(sizes) != len(packed):
-            raise damaged
-        parts = [part.view(shape) for part, shape in zip(packed[_HEADER:].split(sizes), shapes, strict=True)]
-        view, pose = (homogeneous(part.numpy()[:, :-1], part.numpy()[:, -1]) for part in parts[1:3])
-        return cls(
-            model="".join(f"{int(digits):04x}" for digits in header[:4]),
-            view=Grid(tuple(map(int, parts[0].tolist())), view),
-            pose=pose,
-            signature=parts[3],
-            group=int(header[4]),
-            index=(int(header[5]) << 16) + int(header[6]),
-            score=header[7],
-            labelled=bool(header[8]),
-            momenta=parts[4],
-            partners=parts[5],
-            maps=parts[6],
-        )
+        tensor = torch.as_tensor(packed).as_subclass(Tensor)
+        sound = tensor.ndim == 1 and len(tensor) >= _HEADER and tensor.dtype in (torch.float32, torch.float64)
+        tensor = tensor.float().cpu()
+        values = tensor.numpy()
+        spans = _spans(values[_FIELDS:_HEADER].tobytes()) if sound else None
+        if spans is None or spans[-1][0].stop != len(values):
+            raise ValueError(
+                f"Expected one scan's tie as GeodesicAlignd leaves it, not {tensor.dtype} of shape "
+                f"{tuple(tensor.shape)}. Keep its key out of other transforms, and do not cast it."
+            )
+        opening, derived = _unpacked(values[: spans[2][0].stop].tobytes())
+        signature, momenta, partners, maps = (tensor[at].view(shape) for at, shape in spans[3:])
+        tie = cls(**opening, signature=signature, momenta=momenta, partners=partners, maps=maps)
+        tie.__dict__["derived"] = derived
+        return tie
 
     @functools.cached_property
     def derived(self) -> dict[str, Any]:
@@ -104,5 +90,41 @@ class Tie:
     def __deepcopy__(self, memo: dict[int, Any]) -> Tie:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As arrays: the tensors may be views of a whole model's, which would be sent along or moved to shared memory.
+        held = {name: getattr(self, name) for name in (each.name for each in fields(self))}
+        arrays = {name: item.numpy() for name, item in held.items() if isinstance(item, Tensor)}
+        return _unpickled, ({name: item for name, item in held.items() if name not in arrays}, arrays)
+
     def __repr__(self) -> str:
         return f"Tie(model={self.model}, shape={self.view.shape}, score={self.score:.2f})"
+
+
+def _unpickled(others: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tie:
+    return Tie(**others, **{name: torch.tensor(array) for name, array in arrays.items()})  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=64)
+def _spans(layout: bytes) -> list[tuple[slice, list[int]]]:
+    """Where each part of a packed tie lies, and its shape."""
+    spans, start = [], _HEADER
+    for axes, *sizes in np.nan_to_num(np.frombuffer(layout, np.float32)).astype(int).reshape(_PARTS, -1).tolist():
+        spans.append((slice(start, start := start + math.prod(sizes[:axes])), sizes[:axes]))
+    return spans
+
+
+@functools.lru_cache(maxsize=4096)
+def _unpacked(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that open a packed tie, and a ``derived`` for all its copies: a cache hands out one every epoch."""
+    values = np.frombuffer(start, np.float32)
+    header = values[:_FIELDS].tolist()
+    shape, view, pose = (values[at].reshape(sizes) for at, sizes in _spans(values[_FIELDS:_HEADER].tobytes())[:3])
+    return {
+        "model": "".join(f"{int(digits):04x}" for digits in header[:4]),
+        "view": Grid(tuple(map(int, shape)), homogeneous(view[:, :-1], view[:, -1])),
+        "pose": homogeneous(pose[:, :-1], pose[:, -1]),
+        "group": int(header[4]),
+        "index": (int(header[5]) << 16) + int(header[6]),
+        "score": header[7],
+        "labelled": bool(header[8]),
+    }, {}

@@ -14,7 +14,7 @@ from monai.transforms import MapTransform
 from monai_geoaug.geometry import images
 from monai_geoaug.models import placement
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, output, ready
+from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable, grid_beside, output, ready
 
 
 class GeodesicAlignd(MapTransform):
@@ -46,7 +46,7 @@ class GeodesicAlignd(MapTransform):
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
-        self.model, self.tie_key, self.device = as_model(model), tie_key, device
+        self.model, self.tie_key, self.device = as_model(model), tie_key, as_device(device)
         self.id_key = self.model.id_key if id_key is None else id_key
         self.class_key = self.model.class_key if class_key is None else class_key
 
@@ -55,16 +55,17 @@ class GeodesicAlignd(MapTransform):
         present = {key: ready(data[key], key) for key in self.key_iterator(data) if key != self.class_key}
         if not present:
             return result
+        check_usable(self.device)
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
         tie = self.model.tie(image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device)
         placed = self.model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
         placed.confirm()
-        signature = placement.ranked(placement.signature(image, placed.grid))
+        signature = placement.standardised(placement.signature(image, placed.grid))
         result[self.tie_key] = replace(tie, view=placed.grid, signature=signature).to_tensor()
         for key, given in present.items():
             result[key] = output(images.voxels(given), given)
-            true = placement.grid_in(image, tie.view.dims).matches(placed.grid) and type(given) is type(image)
-            if isinstance(result[key], MetaTensor) and true:
+            grid = placed.grid if given is image else grid_beside(given, key, image, placed)
+            if isinstance(result[key], MetaTensor) and placement.grid_in(given, grid.dims).matches(grid):
                 result[key].meta[placement.VOUCHED] = True
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models import placement
 from monai_geoaug.models.base import Placed, check_draw_options
@@ -18,7 +20,6 @@ from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.route import Request, realise
 from monai_geoaug.transforms import keys, records
 from monai_geoaug.transforms.keys import Reading
-from monai_geoaug.transforms.motion import Motion, Range
 from monai_geoaug.transforms.randomness import SeededTransform
 
 Sizes = Sequence[int] | int | None
@@ -49,6 +50,8 @@ class GeodesicTransform(SeededTransform):
     ) -> None:
         if not 0 <= prob <= 1:
             raise ValueError(f"prob must be from 0 to 1, not {prob}.")
+        if not all(size is None or isinstance(size, numbers.Integral) for size in ensure_tuple(spatial_size)):
+            raise ValueError(f"spatial_size takes whole numbers of voxels, not {spatial_size!r}.")
         SeededTransform.__init__(self, prob)
         check_draw_options(t_range, num_targets)
         self.model, self.t_range, self.num_targets = as_model(model), t_range, num_targets
@@ -64,9 +67,12 @@ class GeodesicTransform(SeededTransform):
     ) -> Sample:
         """Place a scan by its image, or by ``spare`` where only labels are to move."""
         ready = {key: keys.ready(image, key, self.device) for key, image in given.items()}
-        candidates = [ready[key] for key in sorted(ready, key=lambda key: readings[key].mode != "bilinear")]
-        if isinstance(spare, images.Image) and all(readings[key].mode != "bilinear" for key in ready):
-            candidates.insert(0, keys.ready(spare, "image"))
+        candidates = [image for key, image in ready.items() if readings[key].mode == "bilinear"]
+        if not candidates and isinstance(spare, images.Image):
+            candidates.append(keys.ready(spare, "image"))
+        candidates += [image for key, image in ready.items() if readings[key].mode != "bilinear"]
+        if tie is None and not placement.kept_metadata(candidates[0]):
+            candidates.sort(key=lambda image: not placement.kept_metadata(image))
         reference = candidates[0]
         if tie is None:
             found = ((image, self.model.look_up(image, scan_id)) for image in candidates)
@@ -143,6 +149,11 @@ class GeodesicTransform(SeededTransform):
                 sample = Sample({key: image}, readings, {key: grid}, None, image.device)  # type: ignore[arg-type]
                 results.update(self._resampled(sample, Deformation.affine(grid), {key: self._output_grid(grid)}))
         return results
+
+    @staticmethod
+    def deformation_of(image: Tensor) -> Deformation | None:
+        """The deformation that a geodesic transform last applied to an image, as for landmarks; None if it skipped."""
+        return records.last_deformation(image)
 
     def _undone(self, image: Any, key: Hashable) -> Tensor:
         return records.undo(image, key, self, self.model.fingerprint)

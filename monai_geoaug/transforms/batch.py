@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug.geometry import batches
@@ -27,6 +28,12 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
 
     def _items(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
         given = self._given(data)
+        for key, batch in given.items():
+            if _is_one_volume(batch):
+                raise ValueError(
+                    f"{key!r} is one volume, not a batch. Put RandGeodesicBatchd after the loader, or use "
+                    "RandGeodesicDeformd inside the dataset."
+                )
         columns: dict[Hashable, Sequence[Any]] = {key: batches.split(batch, repr(key)) for key, batch in given.items()}
         for key in IMAGE_KEYS:
             if key not in columns and isinstance(data.get(key), Tensor):
@@ -50,6 +57,12 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
             {key: self._undone(image, key) for key, image in self._given(item).items()} for item in self._items(data)
         ]
         return {**data, **_collated(items, data)}
+
+
+def _is_one_volume(image: Any) -> bool:
+    """Whether this is a loaded (channels, x, y, z) image, which would pass for a batch of pictures."""
+    shape = image.meta.get("spatial_shape", ()) if isinstance(image, MetaTensor) and not image.is_batch else ()
+    return len(shape) == 3 and 1 not in shape and image.ndim == 4
 
 
 def _collated(items: Sequence[Mapping[Hashable, Tensor]], like: Mapping[Hashable, Any]) -> dict[Hashable, Tensor]:

@@ -13,6 +13,9 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry import images
 
+NOT_FOUND, OUTSIDE = -1, -2
+"""In place of a centre: no voxel of the class was met, or its list is of a larger image."""
+
 _PROBES = 4096
 _SHIFTS = np.linspace(1, 0, 9)
 
@@ -40,7 +43,7 @@ def label_pools(label: Tensor, image: Tensor | None, threshold: float) -> tuple[
     label = label[1:] if len(label) > 1 else label
 
     def read(values: Tensor, flat: Tensor | None) -> Tensor:
-        return values if flat is None else values[(slice(None), *_unravelled(flat, values.shape[1:]))]
+        return images.picked(values, () if flat is None else _unravelled(flat, values.shape[1:]))
 
     def foreground(flat: Tensor | None) -> Tensor:
         return (read(label, flat) != 0).any(0)
@@ -66,17 +69,18 @@ def _pulled_in(pool: Pool, flat: Tensor, shape: Sequence[int], size: Sequence[in
 
 
 def propose(pool: Pool, shape: Sequence[int], size: Sequence[int], rng: np.random.RandomState) -> Tensor:
-    """A uniform draw from the pool, as (dims,) indices on its device; negative if random probes found none."""
+    """A uniform draw from the pool, as (dims,) indices on its device; or else ``NOT_FOUND`` or ``OUTSIDE``."""
     like = torch.empty(0, dtype=torch.int64, device=pool.device)
     if pool.listed is None:
         probes = kernels.upload(rng.randint(math.prod(shape), size=_PROBES, dtype=np.int64), like)
         found = pool.holds(probes)
-        flat, any_found = probes.gather(0, found.byte().argmax()[None]), found.any()
+        flat, sound, fault = probes.gather(0, found.byte().argmax()[None]), found.any(), NOT_FOUND
     elif len(pool.listed):
-        flat, any_found = pool.listed[rng.randint(len(pool.listed))][None].long(), like.new_ones((), dtype=torch.bool)
+        flat = pool.listed[rng.randint(len(pool.listed))][None].long()
+        sound, fault = pool.listed[-1] < math.prod(shape), OUTSIDE
     else:
-        return like.new_full((len(shape),), -1)
-    return torch.where(any_found, torch.cat(_unravelled(_pulled_in(pool, flat, shape, size), shape)), -1)
+        return like.new_full((len(shape),), NOT_FOUND)
+    return torch.where(sound, torch.cat(_unravelled(_pulled_in(pool, flat, shape, size), shape)), fault)
 
 
 def enumerated(pool: Pool) -> Pool:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from monai.config import KeysCollection
+from monai.data import MetaTensor
 from monai.transforms import MultiSampleTrait
+from monai.utils import ImageMetaKey
 from torch import Tensor
 
 from monai_geoaug import kernels
@@ -20,7 +23,7 @@ from monai_geoaug.models.route import fetch, realise
 from monai_geoaug.transforms import centres
 from monai_geoaug.transforms.base import Sample
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
-from monai_geoaug.transforms.keys import ready
+from monai_geoaug.transforms.keys import grid_beside, ready
 
 
 class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
@@ -92,8 +95,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         drawn = iter(realise([request for request in requests if request], torch.device("cpu"), self.model.folds))
         deformations = [next(drawn) if request else Deformation.affine(sample.placed.grid) for request in requests]
         return [
-            {**rest, **self._patch(sample, deformation, point)}
-            for deformation, point in zip(deformations, points, strict=True)
+            {**rest, **self._patch(sample, deformations[n], point, n)} for n, point in enumerate(points)
         ]
 
     def _output_grid(self, grid: Grid) -> Grid:
@@ -102,7 +104,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
     def _padding_back(self, padding: Padding) -> Padding:
         return 0.0
 
-    def _patch(self, sample: Sample, deformation: Deformation, point: np.ndarray) -> dict[Hashable, Tensor]:
+    def _patch(self, sample: Sample, deformation: Deformation, point: np.ndarray, index: int) -> dict[Hashable, Tensor]:
         start = torch.tensor(point[:, None], dtype=torch.float32)
         centre = kernels.map_points(deformation.pull.inverse(), start)[:, 0].double().numpy()
         ontos = {}
@@ -111,13 +113,19 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
             # Rounding errors must not blur a patch that is not deformed.
             middle = np.where(np.abs(middle - middle.round()) < 1e-2, middle.round(), middle)
             ontos[key] = grid.window(middle - np.array(size) // 2, size)
-        return self._resampled(sample, deformation, ontos)
+        patch = self._resampled(sample, deformation, ontos)
+        for image in patch.values():
+            if isinstance(image, MetaTensor):
+                image.meta[ImageMetaKey.PATCH_INDEX] = index  # SaveImaged tells patches apart by it.
+        return patch
 
     def _pools(self, data: Mapping[Hashable, Any], sample: Sample) -> tuple[Sequence[centres.Pool], Grid]:
         """The foreground and the background, and the grid that they are on."""
         labels = (key for key in sample.images if self._readings[key].mode != "bilinear")
         key = next(labels, None) if self.label_key is None else self.label_key
         grid = sample.grids.get(key, sample.placed.grid)
+        if key not in sample.grids and key in data:
+            grid = grid_beside(ready(data[key], key), key, next(iter(sample.images.values())), sample.placed)
         if all(name is not None and name in data for name in self.index_keys):
             return [centres.listed_pool(data[name]) for name in self.index_keys], grid
 
@@ -129,13 +137,14 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
             image = images.voxels(
                 sample.images[name] if name in sample.images else ready(data[name], name, self.device)
             )
-            if image[0].numel() != np.prod(grid.shape):
+            if image[0].numel() != math.prod(grid.shape) or not sample.grids.get(name, grid).matches(grid):
                 raise ValueError(
-                    f"{name!r} has the shape {tuple(image.shape)}, but centres are chosen on {grid.shape}."
+                    f"Centres are chosen on the grid of {key!r}, but {name!r} lies on another. Resample it to that "
+                    "grid with ResampleToMatchd, or leave image_key out."
                 )
             return images.in_dims(image, grid)
 
-        label = torch.zeros(()).to(sample.device).expand(1, *grid.shape) if key is None else values(key)
+        label = torch.zeros((), device=sample.device).expand(1, *grid.shape) if key is None else values(key)
         pools = centres.label_pools(
             label, None if self.image_key is None else values(self.image_key), self.image_threshold
         )
@@ -151,10 +160,16 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         sample.placed.confirm(signatures)
         for row, wanted in enumerate(classes):
             for n in (wanted, 1 - wanted):
-                if voxels[row, 0] < 0:
+                if voxels[row, 0] == centres.NOT_FOUND:
                     pools[n] = centres.enumerated(pools[n])
                     voxels[row] = centres.propose(pools[n], grid.shape, size, rng).cpu()
-        if voxels.min() < 0:
+        lowest = int(voxels.min())
+        if lowest == centres.OUTSIDE:
+            raise ValueError(
+                f"{self.index_keys} list voxels of a larger image than this one. Put FgBgToIndicesd after every step "
+                "that changes the grid."
+            )
+        if lowest == centres.NOT_FOUND:
             raise ValueError(
                 "There is no voxel to centre a patch on: no foreground, and nothing above image_threshold."
             )

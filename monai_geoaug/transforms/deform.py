@@ -12,11 +12,11 @@ from monai.utils import TransformBackends
 from torch import Tensor
 
 from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.motion import Range
 from monai_geoaug.models import Tie
 from monai_geoaug.models.loading import ModelLike
 from monai_geoaug.transforms.base import GeodesicTransform, Sample, Sizes
 from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, readings
-from monai_geoaug.transforms.motion import Range
 
 
 class RandGeodesicDeform(GeodesicTransform):
@@ -41,7 +41,7 @@ class RandGeodesicDeform(GeodesicTransform):
     ) -> None:
         ranges = rotate_range, scale_range, translate_range
         super().__init__(model, prob, t_range, num_targets, ranges, spatial_size, device)
-        self.mode, self.padding_mode = readings(["image"], mode, padding_mode)["image"]
+        self._readings = readings(["image"], mode, padding_mode)
 
     def __call__(
         self,
@@ -54,7 +54,10 @@ class RandGeodesicDeform(GeodesicTransform):
     ) -> Tensor:
         """Deform a channel-first image. One that was not in the model's fit needs its ``tie=model.tie(img)``."""
         rng, given = self._generator(), dict[Hashable, Any](image=img)
-        reading = readings(["image"], mode or self.mode, self.padding_mode if padding_mode is None else padding_mode)
+        reading = self._readings
+        if mode is not None or padding_mode is not None:
+            own = reading["image"]
+            reading = readings(["image"], mode or own.mode, own.padding if padding_mode is None else padding_mode)
         if rng.random_sample() >= self.prob:
             return self._skipped(given, reading)["image"]
         return self._deformed([self._sample(given, reading, tie, scan_id)], rng)[0]["image"]

@@ -61,6 +61,14 @@ def as_device(device: str | torch.device | None) -> torch.device | None:
     return None if device is None else torch.device(device)
 
 
+def check_usable(device: torch.device | None) -> None:
+    if device is not None and device.type == "cuda" and get_worker_info() is not None and torch.cuda._is_in_bad_fork():
+        raise RuntimeError(
+            "CUDA cannot be used in a forked loader worker. Leave device= out and put RandGeodesicBatchd after the "
+            "loader, or use ThreadDataLoader(num_workers=0) or multiprocessing_context='spawn'."
+        )
+
+
 def ready(image: Any, key: Hashable, device: torch.device | None = None) -> Tensor:
     """The image as a tensor on ``device``, with lazy operations applied. Whether it has metadata is unchanged."""
     if not isinstance(image, Image):
@@ -73,11 +81,7 @@ def ready(image: Any, key: Hashable, device: torch.device | None = None) -> Tens
         image = apply_pending_transforms(images.with_metadata(image.as_tensor(), image, pending=True), None)
     if device is None:
         return image
-    if device.type == "cuda" and get_worker_info() is not None and torch.cuda._is_in_bad_fork():
-        raise RuntimeError(
-            "CUDA cannot be used in a forked loader worker. Leave device= out and put RandGeodesicBatchd after the "
-            "loader, or use ThreadDataLoader(num_workers=0) or multiprocessing_context='spawn'."
-        )
+    check_usable(device)
     moved = images.voxels(image).to(device, non_blocking=device.type != "cpu")
     return images.with_metadata(moved, image) if isinstance(image, MetaTensor) else moved
 
@@ -92,14 +96,15 @@ def output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
 def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed) -> Grid:
     """The grid of another key of the sample whose ``reference`` image has been placed."""
     own = placement.grid_in(image, placed.grid.dims)
-    alike = own.shape == placed.grid.shape
-    if own is placed.grid:
-        return own
-    if not placement.has_true_affine(image):
+    if own.matches(placed.grid):
+        return placed.grid
+    if not (placement.kept_metadata(image) and placement.has_true_affine(image)):
+        # Where the reference is known by its signature alone, this key's affine went the same way.
         given = isinstance(image, MetaTensor) and isinstance(reference, MetaTensor) and not placed.checks
-        if alike and (not given or placement.has_true_affine(reference)):
-            return placed.grid
-        if not given:
+        if own.shape == placed.grid.shape:
+            if not given or placement.kept_metadata(reference) or placement.may_be_in_pixels(image, own, placed.grid):
+                return placed.grid
+        elif not given or (placement.is_in_pixels(own) and placement.kept_metadata(reference)):
             raise placement.PlacementError(
                 f"{key!r} has the spatial shape {own.shape} and the image {placed.grid.shape}, and there are no "
                 "affines to relate them. Resample both to one grid while they still have their metadata."

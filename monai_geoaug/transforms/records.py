@@ -48,6 +48,14 @@ def push(
     return image
 
 
+def last_deformation(image: Tensor) -> Deformation | None:
+    for record in reversed(image.applied_operations if isinstance(image, MetaTensor) else ()):
+        extra = record.get(TraceKeys.EXTRA_INFO, {})
+        if "warp" in extra:
+            return extra["warp"] and extra["warp"].deformation
+    raise ValueError("No geodesic transform is in the image's history. Keeping one needs set_track_meta(True).")
+
+
 def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor:
     """Invert the last record of an image, which must be one that ``owner`` or a copy of it pushed."""
     name = type(owner).__name__
@@ -68,8 +76,9 @@ def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor
         found = Grid.of(image)
         if found.shape != warp.seen.shape or np.abs(found.corners - warp.seen.corners).max() > found.spacing.max():
             raise RuntimeError(
-                f"{name} cannot invert {key!r}: it produced the shape {warp.seen.shape} about {warp.seen.centre.round(1)}, "
-                f"but was given {found.shape} about {found.centre.round(1)}. Undo what changed the grid first."
+                f"{name} cannot invert {key!r}: it produced the shape {warp.seen.shape} about "
+                f"{warp.seen.centre.round(1)}, but was given {found.shape} about {found.centre.round(1)}. Undo what "
+                "changed the grid first."
             )
         source = images.source_of(image, images.as_mode(record[TraceKeys.EXTRA_INFO]["mode"]), warp.padding)
         (values,) = warp.deformation.inverse().resample([Resampling(source, warp.onto, warp.grid)])
