@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -67,10 +66,8 @@ def run(args: argparse.Namespace) -> None:
         scan = Cohort([item])[0]
         heading = f"{heading_of(scan.name) if given else 'A phantom'}, with a model fitted on {len(items)} scans"
         shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args.seed)]
-        strips = [strip(heading, scan, shown, plane_through(scan, layout_of(scan)))]
-    with contextlib.suppress(FileNotFoundError):
-        strips.append(_pretrained(args.seed))
-    sheet.draw(strips).write(args.output)
+        fitted = strip(heading, scan, shown, plane_through(scan, layout_of(scan)))
+    sheet.draw([fitted, _pretrained(args.seed)]).write(args.output)
     print(f"\nThe picture is at {args.output.absolute()}\n")
     print(_SNIPPET.format(keys=str(keys).replace("'", '"')))
 
@@ -95,5 +92,5 @@ def _pretrained(seed: int) -> Strip:
     model = load_model(_PRETRAINED)
     (case,) = template_cases(model)
     shown = sampled(model, case, np.random.RandomState(seed), _SAMPLES, _T_RANGE)
-    heading = f'The pretrained model "{_PRETRAINED}", on its template'
+    heading = f'The pretrained model "{_PRETRAINED}", on its template (from IXI, CC BY-SA 3.0)'
     return strip(heading, case.scan, shown, plane_through(case.scan, case.layout))

@@ -11,7 +11,7 @@ import torch
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort
-from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, Tie
+from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics, Tie
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
@@ -35,8 +35,8 @@ def summarise(model: ModelLike, data: Any = None) -> str:
     """
     model = as_model(model)
     sections = [_aligned(_facts(model))]
-    if card := getattr(model, "card", None):
-        sections.append(_aligned((key.replace("_", " ").capitalize(), text) for key, text in card.items()))
+    if isinstance(model, ShapeStatistics) and model.card:
+        sections.append(_aligned((key.replace("_", " ").capitalize(), text) for key, text in model.card.items()))
     if isinstance(model, FittedModel):
         sections.append(_aligned(_displacements(model)))
         if len(model):
@@ -74,15 +74,14 @@ def _facts(model: Model) -> Rows:
     if not isinstance(model, FittedModel):
         return
     fit = model.fitted
-    if len(model):
+    if isinstance(model, ShapeStatistics):
+        yield "Cohort", f"{model.cohort_size} scans, none of which is held"
+        yield "Components", str(model.components)
+    else:
         labelled, targets = (int(fit.scans[name].sum()) for name in ("has_labels", "targets"))
         yield "Cohort", f"{len(model)} scans, {labelled} labelled, {targets} used as targets"
-    else:
-        yield "Cohort", f"{getattr(model, 'cohort_size', 'some')} scans, none of which is held"
     if model.class_key:
         yield "Classes", ", ".join(map(str, fit.groups))
-    if isinstance(count := getattr(model, "components", None), int):
-        yield "Components", str(count)
     if isinstance(model, MGAug):
         modes = model.num_modes
         yield (
@@ -97,7 +96,7 @@ def _facts(model: Model) -> Rows:
 
 def _displacements(model: FittedModel) -> Rows:
     """Measure seeded draws for the model's own scans, or for its templates if it holds none."""
-    fit, rng, folds = model.fitted, np.random.RandomState(0), FoldCount()
+    fit, rng, folds = model.fitted, np.random.RandomState(0), FoldCount(warned=True)
     if len(model):
         ties = [model.member(n) for n in rng.permutation(np.concatenate(fit.targets))[:_DRAWS].tolist()]
     else:
