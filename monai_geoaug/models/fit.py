@@ -19,9 +19,10 @@ from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.volume import Subject, Volume
 
-_LEAST_SCORE = 0.3
-_LEAST_SHARE_OF_TYPICAL = 0.5
-_MOST_SCALE = 2.0
+# A failed registration mostly ends far from the template's size, so there a better score is asked for.
+_LEAST_SHARES = ((1.4, 0.5), (2.5, 0.72))
+"""Up to each stretch of the pose along any axis, the least share of the typical score that is believed."""
+_LEAST_SCORE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +114,12 @@ class Fit:
     def fault(self, group: int, pose: np.ndarray, score: float) -> str | None:
         """Why a registration to this template cannot be believed, if it cannot."""
         typical, stretches = self.typical_scores[group], affine.stretches(pose[:-1, :-1])
-        if not score >= max(_LEAST_SHARE_OF_TYPICAL * typical, min(_LEAST_SCORE, 0.75 * typical)):
+        stretch = max(stretches.max(), 1 / stretches.min())
+        share = next((share for most, share in _LEAST_SHARES if stretch < most), None)
+        if share is None:
+            return f"it would have to be stretched {stretch:.1f} times to fit the template"
+        if not score >= max(share * typical, _LEAST_SCORE):
             return f"it matches the template with a score of {score:.2f}, where the fitted scans reach {typical:.2f}"
-        if not 1 / _MOST_SCALE < np.exp(np.log(stretches).mean()) < _MOST_SCALE:
-            return f"it would have to be {np.exp(np.log(stretches).mean()):.2g} times the template's size"
         return None
 
     def outliers(self, group: int) -> list[int]:

@@ -24,7 +24,8 @@ from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.tie import Tie
 from monai_geoaug.registration.atlas import Atlas, joined
-from monai_geoaug.registration.pair import registering, subject_of
+from monai_geoaug.registration.pair import registering
+from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors
 

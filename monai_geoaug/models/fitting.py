@@ -19,7 +19,8 @@ from monai_geoaug.models import placement
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.route import return_maps
 from monai_geoaug.registration.atlas import Atlas, joined
-from monai_geoaug.registration.pair import registering, subject_of
+from monai_geoaug.registration.pair import registering
+from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.template import atlas_around, build_atlas, miniature, with_labels
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors, Work, process_group

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,13 @@ from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
-from monai_geoaug.registration.similarity import correlation, local_correlation
+from monai_geoaug.registration.similarity import local_correlation
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.work import Tensors
 
 _BATCH_VOXELS = 100_000
-_SCORE_WINDOW = 3.0
+_SCORE_WINDOW = 1.5
+_LEAST_KEPT = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,7 @@ class Atlas:
         """How many scans are worth registering together."""
         return max(_BATCH_VOXELS // math.prod(self.template.grid.shape), 1)
 
-    @property
+    @functools.cached_property
     def levels(self) -> list[Level]:
         return levels(self.space, self.template.grid.spacing, self.settings.evaluations)
 
@@ -47,17 +49,42 @@ class Atlas:
         image, trust, label = (part and Volume(part.values.to(device), part.grid) for part in parts)
         return replace(self, template=Subject(image, trust, label)) if image else self
 
+    def _align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensor:
+        found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))
+        return torch.from_numpy(np.stack(found))
+
     def align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensors:
         """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
-        found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))
-        poses = torch.from_numpy(np.stack(found))
-        return {"poses": poses, "scores": self.scores(in_frame(scans, poses), [None] * len(scans))}
+        found = self._align(scans, poses) if poses is None else self._align(self._as_seen(scans, poses), poses)
+        for n, scan in enumerate(scans):
+            # A brain without its skull would be stretched to the template's scalp.
+            if poses is None and scan.unmasked and self._is_stripped(scan, (pose := self._align([scan.stripped()]))[0]):
+                both = torch.cat([found[n : n + 1], pose])
+                found[n] = both[self.scores(in_frame([scan.stripped()] * 2, both), [None] * 2).argmax()]
+        return {
+            "poses": found,
+            "scores": self.scores(in_frame(self._as_seen(scans, found), found), [None] * len(scans)),
+        }
+
+    def _is_stripped(self, scan: Subject, pose: Tensor) -> bool:
+        """Whether much of the template's tissue falls on the scan's constant background."""
+        if scan.unmasked is None:
+            return False
+        grid = self.levels[0].grid
+        tissue, posed = self.template.onto(grid)[0], grid.transformed(pose.numpy())
+        seen, kept = (tissue * subject.onto(posed)[1] for subject in (scan, scan.stripped()))
+        return bool(kept.sum() < _LEAST_KEPT * seen.sum())
+
+    def _as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+        return [
+            scan.stripped() if self._is_stripped(scan, pose) else scan for scan, pose in zip(scans, poses, strict=True)
+        ]
 
     def match(
         self, scans: Sequence[Subject], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
     ) -> Tensors:
         """Each scan's ``momenta`` and ``scores``, over a part of the levels. The results are on the host."""
-        stills, like = in_frame(scans, poses), self.template.image.values
+        stills, like = in_frame(self._as_seen(scans, poses), poses), self.template.image.values
         momenta = match(
             self.template, stills, self.levels[part], self.settings, None if start is None else start.to(like)
         )
@@ -69,15 +96,14 @@ class Atlas:
         return self.match(scans, self.align(scans)["poses"])
 
     def scores(self, stills: Sequence[Subject], pulls: Sequence[LatticeMap | None]) -> Tensor:
-        """How well the warped template fits each scan: the mean of their local and global correlation, at most one."""
-        grid = self.levels[-2:][0].grid
+        """How well the warped template fits each scan: their mean local correlation, at most one."""
+        grid = self.template.grid
         pairs = [
             (*still.onto(grid), *self.template.onto(grid, pull)) for still, pull in zip(stills, pulls, strict=True)
         ]
         images, weights, warped, in_view = map(torch.stack, zip(*pairs, strict=True))
         weights *= in_view
-        local = -local_correlation(images, weights, _SCORE_WINDOW)(warped)
-        return ((local + correlation(images, warped, weights)) / 2).cpu()
+        return -local_correlation(images, weights, _SCORE_WINDOW)(warped).cpu()
 
     def onto_template(self, pose: Tensor, momentum: Tensor) -> LatticeMap:
         """From the template's world to the same anatomy in a scan's world."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from monai_geoaug.geometry import Deformation, ShapeSpace
-from monai_geoaug.io import Scan, as_scan
+from monai_geoaug.io import as_scan
 from monai_geoaug.kernels import full_precision
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import RegistrationSettings, levels, match
-from monai_geoaug.registration.volume import Subject, Volume, normalised
+from monai_geoaug.registration.preparation import subject_of
 
 _MOST_VOXELS = 128  # Across the anatomy.
 _MOST_CELLS = 48
@@ -26,23 +26,6 @@ def registering() -> Iterator[None]:
     """Undo whatever an evaluation loop has set that would stop gradients or round coordinates."""
     with torch.inference_mode(False), torch.no_grad(), full_precision():
         yield
-
-
-def subject_of(
-    scan: Scan, channel: int | None = None, device: Any = None, lesion_labels: Collection[int] = ()
-) -> Subject:
-    """One channel of a scan, with its labels. Lesions are no class of those, and are not to be compared."""
-    image = Volume(normalised(scan.channel(channel).to(device))[None], scan.grid)
-    if scan.label is None or scan.label_grid is None:
-        return Subject(image)
-    label, trust = scan.label.to(device)[None], None
-    if lesion_labels:
-        lesion = torch.isin(label, label.new_tensor(list(lesion_labels)))
-        label = label * ~lesion
-        covered, in_view = Volume(lesion.float(), scan.label_grid).onto(scan.grid)
-        pool = torch.max_pool3d if scan.grid.dims == 3 else torch.max_pool2d
-        trust = Volume(1 - pool(covered * in_view, 5, 1, 2), scan.grid)
-    return Subject(image, trust, Volume(label, scan.label_grid))
 
 
 def register(

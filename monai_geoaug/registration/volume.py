@@ -14,8 +14,6 @@ from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import moved
 from monai_geoaug.kernels import LatticeMap, Mode, Source
 
-_SAMPLES = 50_000
-_TAIL = 0.005
 _BLANK_SLICE = 0.12  # A slice that varies less than this share of the most varied one holds no anatomy.
 
 
@@ -35,16 +33,6 @@ def linear_windows(old: int, new: int, like: Tensor) -> Tensor:
     """The (new, old) matrix that interpolates an axis as a lattice map does."""
     centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
     return kernels.upload(np.maximum(1 - np.abs(centres[:, None] - np.arange(old)), 0), like)
-
-
-def normalised(image: Tensor) -> Tensor:
-    """Intensities on [0, 1], whatever their scale, with the rare extremes clipped."""
-    flat = image.flatten()
-    samples = flat[:: (len(flat) // _SAMPLES) | 1].cpu().numpy()
-    low, high = np.quantile(samples, [_TAIL, 1 - _TAIL])
-    if high <= low:
-        low, high = flat.min().item(), flat.max().item()
-    return ((image - low) / ((high - low) or 1.0)).clamp_(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,19 +80,25 @@ class Subject:
         image: one channel, on [0, 1].
         trust: from 0 to 1, where the image may be compared; everywhere in view if it is missing.
         label: one channel of integer classes, to guide the registration.
+        unmasked: like ``trust``, but also without a constant background, which may be where tissue was removed.
     """
 
     image: Volume
     trust: Volume | None = None
     label: Volume | None = None
+    unmasked: Volume | None = None
 
     @property
     def grid(self) -> Grid:
         return self.image.grid
 
     def transformed(self, matrix: np.ndarray) -> Subject:
-        trust, label = (part and part.transformed(matrix) for part in (self.trust, self.label))
-        return Subject(self.image.transformed(matrix), trust, label)
+        parts = (part and part.transformed(matrix) for part in (self.trust, self.label, self.unmasked))
+        return Subject(self.image.transformed(matrix), *parts)
+
+    def stripped(self) -> Subject:
+        """This scan, taken to have had tissue removed: its background is no evidence of anything."""
+        return replace(self, trust=self.unmasked)
 
     def onto(self, grid: Grid, pull: LatticeMap | None = None) -> tuple[Tensor, Tensor]:
         """The image at the coarseness of ``grid`` and on it, and the weight of each voxel in a comparison."""
