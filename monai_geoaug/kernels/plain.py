@@ -19,6 +19,7 @@ from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Sour
 _SLAB_VOXELS = {"cpu": 1 << 18}
 _ACCELERATOR_SLAB_VOXELS = 1 << 23
 _NEWTON_STEPS = 60
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # Torch can do little with these but convert them.
 
 
 @contextlib.contextmanager
@@ -162,6 +163,8 @@ def _vote(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
 def sample(source: Source, points: Tensor) -> Tensor:
     """Read ``source`` at (dims, ...) voxel coordinates. The result is (channels, ...), in the source's dtype."""
     dtype = source.values.dtype
+    if dtype in _UNSIGNED:
+        return sample(source._replace(values=source.values.long()), points).to(dtype)
     corners, fractions = _neighbours(source, points)
     if source.mode == "bilinear":
         exact = torch.promote_types(dtype, points.dtype)
@@ -257,6 +260,7 @@ def _slabs(shape: Sequence[int], like: Tensor) -> Iterator[Tensor]:
     return (indices((min(planes, shape[0] - at), *shape[1:]), like, at) for at in range(0, shape[0], planes))
 
 
+@full_precision()
 def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
     """Resample sources that share one grid; ``mapping`` sends the voxels of ``shape`` to theirs."""
     parts = []
@@ -283,6 +287,7 @@ def bernstein_terms(dims: int) -> np.ndarray:
     return member / member.sum(1, keepdims=True)
 
 
+@full_precision()
 def folds(displacement: Tensor) -> Tensor:
     """Whether ``p + displacement(p)`` may fold anywhere, between and beyond the lattice's points too."""
     dims = displacement.shape[0]
