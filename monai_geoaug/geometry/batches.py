@@ -31,7 +31,7 @@ def split(batch: Any, name: str) -> list[Tensor]:
             f"All {len(values)} images of {name} share one image's metadata, as after torch.stack. Collate them with "
             "monai.data.DataLoader or list_data_collate."
         )
-    items = []
+    items: list[Tensor] = []
     for n, part in enumerate(values.unbind()):
         item = images.with_metadata(part, batch)
         if collated:

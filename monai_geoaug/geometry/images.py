@@ -49,10 +49,8 @@ def voxels(image: Image) -> Tensor:
 
 def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """Each channel's values at some voxels, in a dtype that torch can compare."""
-    signed = _SIGNED.get(values.dtype)
-    if signed is None:
-        return values[(slice(None), *indices)]
-    return values.view(signed)[(slice(None), *indices)].view(values.dtype).long()
+    signed, at = _SIGNED.get(values.dtype), cast(Any, (slice(None), *indices))
+    return values[at] if signed is None else values.view(signed)[at].view(values.dtype).long()
 
 
 def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
@@ -77,7 +75,9 @@ def with_metadata(
     # MetaTensor's own constructor and copy take longer than warping a small scan.
     result = values.as_subclass(MetaTensor)
     result.__dict__.update(like.__dict__)
-    result.meta = {key: item.clone() if isinstance(item, Tensor) else item for key, item in like.meta.items()}
+    result.meta = meta = dict(like.meta)
+    if isinstance(meta.get("affine"), Tensor):
+        meta["affine"] = meta["affine"].clone()  # Some of MONAI's transforms change it in place.
     result.applied_operations = list(like.applied_operations)
     result.clear_pending_operations()
     for operation in like.pending_operations if pending else ():

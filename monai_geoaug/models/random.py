@@ -26,7 +26,7 @@ _CELLS = 16  # Along the side of a cube as large as the scan.
 def _field_of_view(image: Image, grid: Grid) -> Grid:
     """The grid that the image had in its file, so that a crop of it gets a crop of the same deformation."""
     meta = image.meta if isinstance(image, MetaTensor) and not placement.was_transposed(image) else {}
-    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape")) != 1:
+    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape", 0)) != 1:
         return grid
     shape = np.asarray(meta["spatial_shape"]).tolist()
     if len(shape) not in (2, 3):
@@ -66,7 +66,7 @@ class RandomGeodesics(Model):
 
     Example::
 
-        RandGeodesicDeformd(["image", "label"], model=RandomGeodesics(magnitude=0.05))
+        RandGeodesicDeformd(["image", "label"], model=RandomGeodesics(magnitude=0.04))
     """
 
     magnitude: float = 0.03

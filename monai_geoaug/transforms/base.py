@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 from torch import Tensor
 
@@ -82,7 +83,7 @@ class GeodesicTransform(SeededTransform):
             key: placed.grid if image is reference else keys.grid_beside(image, key, reference, placed)
             for key, image in ready.items()
         }
-        return Sample(ready, readings, grids, placed, next(iter(ready.values())).device)
+        return Sample(ready, readings, grids, placed, images.voxels(next(iter(ready.values()))).device)
 
     def _request(self, sample: Sample, rng: np.random.RandomState) -> Request:
         tie, grid, _ = sample.placed
@@ -129,12 +130,14 @@ class GeodesicTransform(SeededTransform):
             for key, image in sample.images.items()
         ]
         results = {}
-        for (key, image), (source, grid, onto), values in zip(
+        for (key, image), ((voxels, mode, padding), grid, onto), values in zip(
             sample.images.items(), jobs, deformation.resample(jobs), strict=True
         ):
-            result = keys.output(images.shaped_like(values, image), image, grid.indices_of(onto))
-            warp = records.Warp(deformation, grid, onto, Grid.of(result), self._padding_back(source.padding))
-            results[key] = records.push(result, self, self.model.fingerprint, warp, source.mode)
+            results[key] = result = keys.output(images.shaped_like(values, voxels), image, grid.indices_of(onto))
+            if isinstance(result, MetaTensor):
+                seen = onto if voxels.ndim == values.ndim and placement.kept_metadata(image) else Grid.of(result)
+                warp = records.Warp(deformation, grid, onto, seen, self._padding_back(padding))
+                records.push(result, self, self.model.fingerprint, warp, mode)
         return results
 
     def _skipped(self, given: Mapping[Hashable, Any], readings: Mapping[Hashable, Reading]) -> dict[Hashable, Tensor]:

@@ -94,9 +94,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         # On the host, since each patch's place depends on its deformation.
         drawn = iter(realise([request for request in requests if request], torch.device("cpu"), self.model.folds))
         deformations = [next(drawn) if request else Deformation.affine(sample.placed.grid) for request in requests]
-        return [
-            {**rest, **self._patch(sample, deformations[n], point, n)} for n, point in enumerate(points)
-        ]
+        return [{**rest, **self._patch(sample, deformations[n], point, n)} for n, point in enumerate(points)]
 
     def _output_grid(self, grid: Grid) -> Grid:
         return grid

@@ -53,8 +53,8 @@ class RandGeodesicDeform(GeodesicTransform):
         scan_id: Any = None,
     ) -> Tensor:
         """Deform a channel-first image. One that was not in the model's fit needs its ``tie=model.tie(img)``."""
-        rng, given = self._generator(), dict[Hashable, Any](image=img)
-        reading = self._readings
+        given: dict[Hashable, Any] = {"image": img}
+        rng, reading = self._generator(), self._readings
         if mode is not None or padding_mode is not None:
             own = reading["image"]
             reading = readings(["image"], mode or own.mode, own.padding if padding_mode is None else padding_mode)
