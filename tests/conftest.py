@@ -7,12 +7,19 @@ import torch
 from monai.data import set_track_meta
 from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
 
-import monai_geoaug
-from monai_geoaug import GeodesicSubspace
+from monai_geoaug import GeodesicSubspace, MGAug, RandomGeodesics
 from monai_geoaug.io.phantoms import write_phantoms
 
 KEYS = ["image", "label"]
 SHAPE = (30, 34, 26)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """``-m cuda`` imports only files with such tests, since others need readers that a GPU machine may lack."""
+    if config.option.markexpr != "cuda":
+        return None
+    sources = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any(path.suffix == ".py" and b"mark.cuda" in path.read_bytes() for path in sources) or None
 
 
 def pytest_runtest_setup(item):
@@ -87,12 +94,12 @@ def hippocampus_model(real_files):
 
 @pytest.fixture(scope="session")
 def mgaug_model(files):
-    return monai_geoaug.MGAug.fit(files, progress=False)
+    return MGAug.fit(files, progress=False)
 
 
 @pytest.fixture(scope="session")
 def random_model():
-    return monai_geoaug.RandomGeodesics()
+    return RandomGeodesics()
 
 
 @pytest.fixture(scope="session", params=["random_model", "model", "pairwise_model", "mgaug_model"])
