@@ -15,6 +15,11 @@ from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, tr
 from monai_geoaug.registration import RegistrationSettings, register
 from monai_geoaug.report import preview
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
+from monai_geoaug.transforms.appearance import (
+    RandGeodesicAppearanceD,
+    RandGeodesicAppearanced,
+    RandGeodesicAppearanceDict,
+)
 from monai_geoaug.transforms.batch import RandGeodesicBatchD, RandGeodesicBatchd, RandGeodesicBatchDict
 from monai_geoaug.transforms.crop import RandGeodesicCropD, RandGeodesicCropd, RandGeodesicCropDict
 from monai_geoaug.transforms.deform import (
@@ -37,6 +42,9 @@ __all__ = [
     "Model",
     "PlacementError",
     "Prediction",
+    "RandGeodesicAppearanceD",
+    "RandGeodesicAppearanceDict",
+    "RandGeodesicAppearanced",
     "RandGeodesicBatchD",
     "RandGeodesicBatchDict",
     "RandGeodesicBatchd",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.io import Scan, as_scan, group_name, identify
+from monai_geoaug.io import Cohort, Scan, as_scan, group_name, identify
 from monai_geoaug.models import placement
 from monai_geoaug.models.base import Model, loaded
 from monai_geoaug.models.fit import Fit
@@ -93,10 +93,13 @@ class FittedModel(Model):
 
     def contains(self, data: Any) -> Membership:
         """For each scan of ``data``, given as to ``fit``, whether this model was fitted on it."""
-        cohort = cohort_of(
-            data, replace(self.fitted.options, class_key=None, label_key="", id_key=self._id_key_in(data))
-        )
+        cohort = self.images_of(data)
         return Membership(self.fitted.find(cohort.identities(n)) is not None for n in range(len(cohort)))
+
+    def images_of(self, data: Any, transform: Any = None, image_key: str | None = None) -> Cohort:
+        """The scans of ``data`` without their labels or classes, under the ids that this model knows them by."""
+        options = replace(self.fitted.options, class_key=None, label_key="", id_key=self._id_key_in(data))
+        return cohort_of(data, replace(options, image_key=image_key or options.image_key), transform)
 
     def _id_key_in(self, data: Any) -> str | None:
         key = self.fitted.options.id_key

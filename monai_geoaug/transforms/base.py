@@ -106,16 +106,21 @@ class GeodesicTransform(SeededTransform):
             return grid
         return grid.window(np.array(grid.shape) // 2 - np.array(size) // 2, size)
 
-    def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
-        """Each sample under a draw of its own. They are shot together."""
+    def _output_grids(self, sample: Sample) -> dict[Hashable, Grid]:
+        return {key: self._output_grid(grid) for key, grid in sample.grids.items()}
+
+    def _drawn(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[Deformation]:
+        """A draw for each sample. They are shot together."""
         if not samples:
             return []
         checks = [check for sample in samples for check in sample.placed.checks]
         requests = [self._request(sample, rng) for sample in samples]
-        deformations = realise(requests, samples[0].device, self.model.folds, checks)
+        return realise(requests, samples[0].device, self.model.folds, checks)
+
+    def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
         return [
-            self._resampled(sample, deformation, {key: self._output_grid(grid) for key, grid in sample.grids.items()})
-            for sample, deformation in zip(samples, deformations, strict=True)
+            self._resampled(sample, deformation, self._output_grids(sample))
+            for sample, deformation in zip(samples, self._drawn(samples, rng), strict=True)
         ]
 
     def _padding_back(self, padding: Padding) -> Padding:

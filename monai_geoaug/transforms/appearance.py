@@ -1,0 +1,98 @@
+"""One-shot synthesis: an unlabelled scan's appearance, a labelled scan's labels, and a sampled shape."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from monai.config import KeysCollection
+from torch import Tensor
+
+from monai_geoaug.geometry import images
+from monai_geoaug.models.appearance import donors_of, lend
+from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.models.loading import ModelLike
+from monai_geoaug.transforms.base import Sample
+from monai_geoaug.transforms.deform import RandGeodesicDeformd
+
+
+class RandGeodesicAppearanced(RandGeodesicDeformd):
+    """Deform a labelled scan, and show it with the intensities of a random unlabelled one (Shen et al., section 4.2).
+
+    The unlabelled scan is carried through the model's template into the deformed scan's frame, so that it and the
+    labels are each resampled once. Scans that register badly are left out. Inverting undoes the deformation only.
+
+    Args:
+        keys: the image and its labels, as for ``RandGeodesicDeformd``.
+        model: an atlas subspace or an MGAug model, its path, or a pretrained name.
+        prob: how often a sample is deformed.
+        unlabelled: the scans that lend their appearance, given as to ``fit``. They are held in memory, and any that
+            were not in the fit are registered now. Their labels, if they have any, are ignored.
+        transform: their deterministic preprocessing, which should be the samples' own.
+        image_key: the key that takes on their appearance, and where their dictionaries have the image. By default,
+            the first bilinear key.
+        appearance_prob: how many of the deformed samples change appearance. The rest keep their own.
+        mask: keep the sample's own voxels where the two scans disagree, since its labels would be wrong there.
+        rescale: give the lent intensities the sample's mean and standard deviation. Turn it off for calibrated
+            values, such as CT's, that ``transform`` has put on the samples' scale.
+        progress: show a bar once the unlabelled scans have taken five seconds.
+        options: ``t_range``, the affine ranges and any other argument of ``RandGeodesicDeformd``.
+
+    Example::
+
+        model = GeodesicSubspace.fit([labelled, *unlabelled])
+        RandGeodesicAppearanced(["image", "label"], model, prob=1, unlabelled=unlabelled)
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        model: ModelLike,
+        prob: float = 0.1,
+        *,
+        unlabelled: Any,
+        transform: Any = None,
+        image_key: Hashable | None = None,
+        appearance_prob: float = 0.5,
+        mask: bool = True,
+        rescale: bool = True,
+        progress: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(keys, model, prob, **options)
+        if not isinstance(self.model, FittedModel) or "maps" not in self.model.fitted.scans:
+            raise ValueError(
+                "Appearance is carried through a template, which random and pairwise models do not use. Pass "
+                "GeodesicSubspace.fit(labelled + unlabelled), with the default strategy='atlas'."
+            )
+        if not 0 <= appearance_prob <= 1:
+            raise ValueError(f"appearance_prob must be from 0 to 1, not {appearance_prob}.")
+        bilinear = [key for key, reading in self._readings.items() if reading.mode == "bilinear"]
+        self.image_key = next(iter(bilinear), None) if image_key is None else image_key
+        if self.image_key not in bilinear:
+            raise ValueError(f"image_key must be one of keys whose mode is 'bilinear', {bilinear}, not {image_key!r}.")
+        self.appearance_prob, self.mask, self.rescale = appearance_prob, mask, rescale
+        self._fitted = self.model
+        cohort = self._fitted.images_of(unlabelled, transform, str(self.image_key))
+        self._donors = donors_of(self._fitted, cohort, self.device, progress)
+
+    @property
+    def unlabelled(self) -> list[str]:
+        """The names of the scans that lend their appearance: those that were given, less those left out."""
+        return [donor.name for donor in self._donors]
+
+    def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
+        results, key = [], self.image_key
+        for sample, deformation in zip(samples, self._drawn(samples, rng), strict=True):
+            ontos, tie = self._output_grids(sample), sample.placed.tie
+            results.append(result := self._resampled(sample, deformation, ontos))
+            donors = [donor for donor in self._donors if donor.tie.group == tie.group]
+            if key in result and donors and rng.random_sample() < self.appearance_prob:
+                donor, values = donors[rng.randint(len(donors))], images.voxels(result[key])
+                own, how = images.in_dims(values, ontos[key]), {"mask": self.mask, "rescale": self.rescale}
+                values.copy_(lend(self._fitted, donor, tie, deformation, own, ontos[key], **how).view(values.shape))
+        return results
+
+
+RandGeodesicAppearanceD = RandGeodesicAppearanceDict = RandGeodesicAppearanced
