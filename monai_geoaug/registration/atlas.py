@@ -55,7 +55,7 @@ class Atlas:
 
     def align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensors:
         """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
-        found = self._align(scans, poses) if poses is None else self._align(self._as_seen(scans, poses), poses)
+        found = self._align(scans, poses) if poses is None else self._align(self.as_seen(scans, poses), poses)
         for n, scan in enumerate(scans):
             # A brain without its skull would be stretched to the template's scalp.
             if poses is None and scan.unmasked and self._is_stripped(scan, (pose := self._align([scan.stripped()]))[0]):
@@ -63,7 +63,7 @@ class Atlas:
                 found[n] = both[self.scores(in_frame([scan.stripped()] * 2, both), [None] * 2).argmax()]
         return {
             "poses": found,
-            "scores": self.scores(in_frame(self._as_seen(scans, found), found), [None] * len(scans)),
+            "scores": self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans)),
         }
 
     def _is_stripped(self, scan: Subject, pose: Tensor) -> bool:
@@ -75,7 +75,8 @@ class Atlas:
         seen, kept = (tissue * subject.onto(posed)[1] for subject in (scan, scan.stripped()))
         return bool(kept.sum() < _LEAST_KEPT * seen.sum())
 
-    def _as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+    def as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+        """The scans as they are compared with the template: without their background, if they were stripped."""
         return [
             scan.stripped() if self._is_stripped(scan, pose) else scan for scan, pose in zip(scans, poses, strict=True)
         ]
@@ -84,7 +85,7 @@ class Atlas:
         self, scans: Sequence[Subject], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
     ) -> Tensors:
         """Each scan's ``momenta`` and ``scores``, over a part of the levels. The results are on the host."""
-        stills, like = in_frame(self._as_seen(scans, poses), poses), self.template.image.values
+        stills, like = in_frame(self.as_seen(scans, poses), poses), self.template.image.values
         momenta = match(
             self.template, stills, self.levels[part], self.settings, None if start is None else start.to(like)
         )

@@ -15,7 +15,7 @@ from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import Source
 from monai_geoaug.models.mgaug.shapes import cells_of, packed, read, transformed, unpacked
 from monai_geoaug.registration.atlas import Atlas, in_frame
-from monai_geoaug.registration.similarity import MEASURES
+from monai_geoaug.registration.similarity import MEASURES, squared_difference
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors
 
@@ -35,7 +35,8 @@ class Likelihood:
 
     def observe(self, subjects: Sequence[Subject], poses: Tensor, momenta: Tensor) -> Tensors:
         """What training keeps of some scans: their ``images`` in the template's frame, ``weights`` and ``shapes``."""
-        images, weights = map(torch.stack, zip(*(s.onto(self.grid) for s in in_frame(subjects, poses)), strict=True))
+        stills = in_frame(self.atlas.as_seen(subjects, poses), poses)
+        images, weights = map(torch.stack, zip(*(still.onto(self.grid) for still in stills), strict=True))
         logs = np.array([affine.log(pose[:-1, :-1]) for pose in poses.numpy()])
         weights = weights * self.atlas.template.onto(self.grid)[1]
         return {"images": images, "weights": weights, "shapes": packed(momenta.to(images), logs)}
@@ -65,9 +66,9 @@ class Likelihood:
         ``|I o phi - J|^2 / (2 lambda^2)``.
         """
         momenta, logs = unpacked(self.atlas.space, shapes)
-        momenta, images, weights = self.space.adopt(momenta), scans["images"].flatten(1), scans["weights"].flatten(1)
-        mean = (images * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-6)
-        nats = ((images - mean).square() * weights).sum(1) / (2 * noise**2)
+        momenta, images, weights = self.space.adopt(momenta), scans["images"], scans["weights"]
+        unit_error = squared_difference(images, weights, self.atlas.settings.window)(images + 1)
+        nats = weights.flatten(1).sum(1) / (2 * noise**2 * unit_error.clamp(min=1e-6))
         energy = momenta.square().flatten(1).sum(1)
         return nats * self._dissimilarity(scans, momenta, logs, steps), nats * self.atlas.settings.regularity * energy
 

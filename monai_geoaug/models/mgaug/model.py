@@ -63,6 +63,8 @@ class MGAug(FittedModel):
 
     kind: ClassVar[str] = "mgaug"
     t_range: ClassVar[tuple[float, float]] = (1.0, 1.0)
+    default_settings: ClassVar[RegistrationSettings] = RegistrationSettings(metric=SobolevMetric(), regularity=10.0)
+    """A draw replaces a scan's shape. What a stiff registration misses of it would stay, and blur the modes."""
 
     def __init__(self, fitted: Fit, networks: Sequence[Network], recipe: Recipe, transform: Any = None) -> None:
         super().__init__(fitted, transform)
@@ -97,8 +99,8 @@ class MGAug(FittedModel):
             num_modes: the mixture's components, for each class if there is a ``class_key``. ``"auto"`` chooses by the
                 likelihood of held-out scans, and 1 is the unimodal baseline.
             training: the networks' sizes and the optimiser's settings.
-            settings: the similarity and the metric, for registration and training alike. By default the metric is
-                ``SobolevMetric()``; settings that you pass name their own.
+            settings: the similarity and the metric, for registration and training alike. To change one field
+                and keep the paper's metric, pass ``dataclasses.replace(MGAug.default_settings, ...)``.
             device: where to register and to train.
             cache_dir: a folder for registrations and checkpoints, from which an interrupted fit resumes.
         """
@@ -115,7 +117,7 @@ class MGAug(FittedModel):
             lesion_labels=lesion_labels,  # type: ignore[arg-type]
             max_scans=max_scans,
             seed=seed,
-            settings=settings or RegistrationSettings(metric=SobolevMetric()),
+            settings=settings or cls.default_settings,
         )
         cohort = cohort_of(data, options, transform)
         with working(progress, cache_dir, distributed) as work:

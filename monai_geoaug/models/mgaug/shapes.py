@@ -44,7 +44,8 @@ def transformed(matrices: Tensor, points: Tensor) -> Tensor:
 def read(values: Tensor, points: Tensor, padding_mode: str = "border") -> Tensor:
     """Each of (batch, channels, *spatial) fields at its own (batch, dims, ...) voxel coordinates, differentiably."""
     sizes = kernels.upload(np.array(values.shape[2:]), points)
-    unit = (2 * points.movedim(1, -1) + 1) / sizes - 1
+    # On a CPU, grid_sample's backward crashes the process at a NaN coordinate.
+    unit = ((2 * points.movedim(1, -1) + 1) / sizes - 1).nan_to_num(0, 0, 0)
     return functional.grid_sample(values, unit.flip(-1), padding_mode=padding_mode, align_corners=False)
 
 

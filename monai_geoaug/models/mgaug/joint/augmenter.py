@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from monai_geoaug.models.mgaug.model import MGAug
 from monai_geoaug.models.mgaug.shapes import levers
 from monai_geoaug.models.mgaug.training import adam, rows_of
 from monai_geoaug.models.route import Request, realise
-from monai_geoaug.registration.atlas import joined
+from monai_geoaug.registration.work import Tensors
 
 _SPREAD_DRAWS = 256
 
@@ -28,45 +28,48 @@ class Augmenter:
     """A trainable copy of a model. It learns on the host, whatever device its images are on."""
 
     def __init__(
-        self, model: MGAug, samples: Sequence[Sample], likelihoods: Sequence[Likelihood], settings: JointSettings
+        self, model: MGAug, scans: Mapping[int, Tensors], likelihoods: Sequence[Likelihood], settings: JointSettings
     ) -> None:
         self.model = model.with_networks([network.copy(trainable=True) for network in model.networks])
-        self.settings, self.motion = settings, settings.motion()
+        self.scans, self.settings, self.motion = scans, settings, settings.motion()
+        self.t_range = model.t_range if settings.t_range is None else settings.t_range
         self.parameters = [parameter for network in self.model.networks for parameter in network.parameters()]
         self.optimiser = adam(self.parameters, settings.learning_rate)
-        self.scans, self.losses, self.first_spreads = {}, {}, {}
-        for group in {sample.tie.group for sample in samples}:
-            self.scans[group] = joined([sample.observed for sample in samples if sample.tie.group == group])
-            steps, noise = likelihoods[group].steps(self.scans[group]), model.recipe.training.noise
-            self.losses[group] = Loss(self.model.networks[group], likelihoods[group], noise, steps)
-            self.first_spreads[group] = self._spread(group)
+        noise = model.recipe.training.noise
+        self.losses = {
+            group: Loss(self.model.networks[group], likelihoods[group], noise, likelihoods[group].steps(own))
+            for group, own in scans.items()
+        }
+        self.first_spreads = {group: spread(model, group) for group in scans}
 
-    def _requests(self, samples: Sequence[Sample], rng: np.random.RandomState) -> tuple[list[Request], Tensor]:
-        """A draw for each sample of one template, and the targets of those draws."""
-        targets = self.model.draw_shapes([sample.tie for sample in samples], rng)
-        ts = rng.uniform(
-            *(self.model.t_range if self.settings.t_range is None else self.settings.t_range), len(samples)
-        )
-        return [
-            Request(self.model.route_to(sample.tie, target, t), sample.grid, self.motion.draw(rng, sample.grid))
-            for sample, target, t in zip(samples, targets.detach(), ts.tolist(), strict=True)
-        ], targets
+    def _draws(
+        self, samples: Sequence[Sample], chosen: Iterable[int], rng: np.random.RandomState
+    ) -> Iterator[tuple[list[int], list[Request], Tensor]]:
+        """Template by template: which of the chosen samples it has, a draw for each, and the targets of those."""
+        ties = {n: tie for n in chosen if (tie := samples[n].tie) is not None}
+        for group in sorted({tie.group for tie in ties.values()}):
+            members = [n for n, tie in ties.items() if tie.group == group]
+            targets, requests = self.model.draw_shapes([ties[n] for n in members], rng), []
+            for n, target in zip(members, targets.detach(), strict=True):
+                route = self.model.route_to(ties[n], target, rng.uniform(self.t_range[0], self.t_range[1]))
+                requests.append(Request(route, samples[n].grid, self.motion.draw(rng, samples[n].grid)))
+            yield members, requests, targets
 
     @torch.no_grad()
     def deformed(self, samples: Sequence[Sample], rng: np.random.RandomState, device: torch.device) -> list[Sample]:
         """The samples on a device, each under a draw of its own with probability ``prob``."""
-        results = [s._replace(image=s.image.to(device), answer=_answer(s).to(device)) for s in samples]
-        chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob)
+        results = [Sample(image.to(device), answer.to(device), grid, tie) for image, answer, grid, tie in samples]
+        chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob).tolist()
         padding = images.as_padding(self.settings.padding_mode)
-        for members in by_template(samples, chosen.tolist()):
-            requests = self._requests([samples[n] for n in members], rng)[0]
+        for members, requests, _ in self._draws(samples, chosen, rng):
             for n, deformation in zip(members, realise(requests, device, self.model.folds), strict=True):
-                image, answer, grid = results[n].image, _answer(results[n]), results[n].grid
-                sources = [Source(image, "bilinear", padding), Source(answer, "label", padding)][
-                    : 1 + bool(answer.ndim)
+                image, answer, grid, tie = results[n]
+                sources = [
+                    Source(image, "bilinear", padding),
+                    *([Source(answer, "label", padding)] * bool(answer.ndim)),
                 ]
                 image, *label = deformation.resample([Resampling(source, grid, grid) for source in sources])
-                results[n] = results[n]._replace(image=image, answer=label[0] if label else answer)
+                results[n] = Sample(image, label[0] if label else answer, grid, tie)
         return results
 
     def step(
@@ -76,18 +79,17 @@ class Augmenter:
         rng: np.random.RandomState,
     ) -> None:
         """One step on the sum of MGAug's own loss and the task's, given the voxels that the samples are to show."""
-        ordered, voxels, bound = [], [], torch.zeros(())
-        for members in by_template(samples, range(len(samples))):
-            ordered += (own := [samples[n] for n in members])
-            requests, targets = self._requests(own, rng)
+        ordered, voxels, bounds = [], [], []
+        for members, requests, targets in self._draws(samples, range(len(samples)), rng):
+            ordered += [samples[n] for n in members]
             smooth = shown_voxels(requests, targets)
             # The task sees the fold-free map that training would, with the gradient of the unguarded one.
             exact = applied_voxels(realise(requests, torch.device("cpu"), self.model.folds))
             voxels.append(exact + (smooth - smooth.detach()))
-            bound = bound + self._bound(own[0].tie.group, rng) * len(members) / len(samples)
+            bounds.append(self._bound(requests[0].route.tie.group, rng) * len(members) / len(samples))
         weight = self.settings.task_weight * (-1 if self.settings.adversarial else 1)
         self.optimiser.zero_grad()
-        (bound + weight * task_loss(ordered, torch.cat(voxels)).cpu()).backward(inputs=self.parameters)
+        (weight * task_loss(ordered, torch.cat(voxels)).cpu() + sum(bounds)).backward(inputs=self.parameters)
         if not all(p.grad is None or p.grad.isfinite().all() for p in self.parameters):
             raise FloatingPointError("The augmenter's gradient is not finite. Check the network's loss for NaN.")
         self.optimiser.step()
@@ -99,27 +101,18 @@ class Augmenter:
         return loss(rows_of(scans, rows, normal), normal).mean()
 
     @torch.no_grad()
-    def _spread(self, group: int) -> Tensor:
-        """The size of the decoder's variation over the prior, always on the same draws."""
-        shapes = self.model.networks[group].draw(np.random.RandomState(0), _SPREAD_DRAWS, noisy=False)
-        return (shapes.std(0) * levers(self.model.fitted.atlases[group].space)).norm().clamp(min=1e-12)
-
-    @torch.no_grad()
     def guard(self) -> None:
         """The task's loss is least where nothing varies, so scale each decoder back to within the allowed spread."""
         for group, first in self.first_spreads.items():
-            share = self._spread(group) / first
+            share = spread(self.model, group) / first
             self.model.networks[group].basis.mul_(share.clamp(*self.settings.spread) / share)
 
     def frozen(self) -> MGAug:
         return self.model.with_networks([network.copy(trainable=False) for network in self.model.networks])
 
 
-def _answer(sample: Sample) -> Tensor:
-    assert sample.answer is not None
-    return sample.answer
-
-
-def by_template(samples: Sequence[Sample], chosen: Sequence[int]) -> list[list[int]]:
-    groups = sorted({samples[n].tie.group for n in chosen})
-    return [[n for n in chosen if samples[n].tie.group == group] for group in groups]
+@torch.no_grad()
+def spread(model: MGAug, group: int) -> Tensor:
+    """How far the decoder's output varies over the prior, as a displacement, always on the same draws."""
+    shapes = model.networks[group].draw(np.random.RandomState(0), _SPREAD_DRAWS, noisy=False)
+    return (shapes.std(0) * levers(model.fitted.atlases[group].space)).norm().clamp(min=1e-12)

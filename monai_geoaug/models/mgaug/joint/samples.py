@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from monai.data import MetaTensor
@@ -13,8 +14,10 @@ from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
+from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.tie import Tie
-from monai_geoaug.registration.pair import subject_of
+from monai_geoaug.registration.atlas import joined
+from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Volume
 from monai_geoaug.registration.work import Tensors
 
@@ -22,51 +25,71 @@ Task = Literal["classification", "segmentation"]
 
 
 class Sample(NamedTuple):
-    """``answer`` is a class, a (1, *spatial) segmentation on the image's grid, or None for an unlabelled scan."""
+    """``answer`` is a class, or a (1, *spatial) segmentation on the image's grid. With no tie it is not deformed."""
 
     image: Tensor
-    answer: Tensor | None
+    answer: Tensor
     grid: Grid
-    tie: Tie
-    observed: Tensors
+    tie: Tie | None
 
 
 def _answer(scan: Scan, task: Task) -> Tensor | None:
     if task == "classification":
-        if not (scan.group or "").isdecimal():
+        if scan.group is None or not scan.group.isdecimal():
             raise ValueError(
                 f"The class of {scan.name} is {scan.group!r}. Classification needs a class_key under which every "
                 "sample has the index of its class among the network's outputs."
             )
-        return torch.tensor(int(scan.group or 0))
+        return torch.tensor(int(scan.group))
     if scan.label is None or scan.label_grid is None:
         return None
     return Volume(scan.label[None], scan.label_grid).onto(scan.grid, mode="label")[0]
 
 
-def _tied(model: MGAug, scan: Scan) -> tuple[Tie, Grid]:
+def _tied(model: MGAug, scan: Scan) -> tuple[Tie | None, Grid]:
+    """No tie for a scan that the fit has already reported as failed. Any other that cannot be placed is an error."""
     image = MetaTensor(scan.image, torch.tensor(scan.grid.voxel_to_world)) if scan.has_geometry else scan.image
     index = model.fitted.find(scan.identities)
-    tie = model.tie(image, group=scan.group) if index is None else model.member(index)
+    try:
+        tie = model.tie(image, group=scan.group) if index is None else model.member(index)
+    except PlacementError:
+        if index is None:
+            raise
+        return None, scan.grid
     placed = model.place(image, tie, trust_affine=scan.has_geometry)
     placed.confirm()
     return tie, placed.grid
 
 
-def samples_of(model: MGAug, cohort: Cohort, task: Task, likelihoods: Sequence[Likelihood]) -> list[Sample]:
-    options, samples = model.fitted.options, []
+def samples_of(
+    model: MGAug, cohort: Cohort, task: Task, likelihoods: Sequence[Likelihood]
+) -> tuple[list[Sample], dict[int, Tensors]]:
+    """The labelled samples, and for each template the observations of all its scans."""
+    options, samples, failed = model.fitted.options, [], []
+    observed: dict[int, list[Tensors]] = {}
     for scan in cohort:
         tie, grid = _tied(model, scan)
+        if (answer := _answer(scan, task)) is not None:
+            samples.append(Sample(scan.image, answer, grid, tie))
+        if tie is None:
+            failed.append(scan.name)
+            continue
         subject = subject_of(scan, options.channel, None, options.lesion_labels)
         subject = subject.transformed(grid.voxel_to_world @ scan.grid.world_to_voxel)
-        observed = likelihoods[tie.group].observe([subject], torch.tensor(tie.pose[None]), model.blind_momenta(tie))
-        samples.append(Sample(scan.image, _answer(scan, task), grid, tie, observed))
-    shapes: set[Any] = {tuple(sample.image.shape) for sample in samples if sample.answer is not None}
-    if not shapes:
-        raise ValueError(f"No sample has a segmentation under {options.label_key!r}, so there is nothing to learn.")
-    if len(shapes) > 1:
+        found = likelihoods[tie.group].observe([subject], torch.tensor(tie.pose[None]), model.blind_momenta(tie))
+        observed.setdefault(tie.group, []).append(found)
+    if not any(sample.tie for sample in samples):
+        raise ValueError(
+            f"No scan that the model can deform has a segmentation under {options.label_key!r}. Add labelled scans."
+        )
+    if len(shapes := {tuple(sample.image.shape) for sample in samples}) > 1:
         raise ValueError(
             f"The labelled images must have one shape to be batched, not {sorted(shapes)}. Add "
             "ResizeWithPadOrCropd to transform=."
         )
-    return samples
+    if failed:
+        warnings.warn(
+            f"{len(failed)} scan(s), {failed[0]} first, could not be registered in the fit and are not deformed.",
+            stacklevel=3,
+        )
+    return samples, {group: joined(rows) for group, rows in observed.items()}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.mgaug.settings import check_numbers
-from monai_geoaug.transforms.motion import Motion, Range
 
 _PADDINGS = "border", "zeros", "reflection"
 

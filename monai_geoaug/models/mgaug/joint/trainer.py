@@ -76,25 +76,24 @@ def train_jointly(
     cohort = cohort_of(data, replace(model.fitted.options, class_key=class_key or model.class_key), transform)
     with registering():
         likelihoods = [Likelihood(atlas) for atlas in model.fitted.atlases]
-        samples = samples_of(model, cohort, task, likelihoods)
-        augmenter = Augmenter(model, samples, likelihoods, settings)
-    highest = max(int(sample.answer.max()) for sample in samples if sample.answer is not None)
+        samples, scans = samples_of(model, cohort, task, likelihoods)
+        augmenter = Augmenter(model, scans, likelihoods, settings)
+    highest, tied = max(int(sample.answer.max()) for sample in samples), [sample for sample in samples if sample.tie]
     rng, device = np.random.RandomState(seed), next(network.parameters()).device
-    labelled = [sample for sample in samples if sample.answer is not None]
-    stream, size = _epochs(labelled, rng), settings.batch_size
+    stream, size = _epochs(samples, rng), settings.batch_size
 
-    def task_loss(batch: Sequence[Any], voxels: Tensor | None = None) -> Tensor:
+    def task_loss(batch: Sequence[Sample], voxels: Tensor | None = None) -> Tensor:
         def shown(values: Tensor) -> Tensor:
             return values if voxels is None else read(values, voxels.to(device), settings.padding_mode)
 
-        images, answers = (torch.stack([s[field] for s in batch]).to(device) for field in (0, 1))
-        logits = network(shown(images))
+        logits = network(shown(torch.stack([sample.image for sample in batch]).to(device)))
+        answers = torch.stack([sample.answer for sample in batch]).to(device)
         check_outputs(logits, highest)
         # Labels move with their image, or the gradient would be that of sliding one over the other.
         return criterion(logits, shown(one_hot(answers, logits)) if task == "segmentation" else answers.long())
 
     def batches(count: int) -> Iterator[list[Sample]]:
-        ahead = max(_VOXELS_AHEAD // (size * labelled[0].image.numel()), 1)
+        ahead = max(_VOXELS_AHEAD // (size * samples[0].image.numel()), 1)
         for first in range(0, count, ahead):
             drawn = augmenter.deformed(list(itertools.islice(stream, size * min(ahead, count - first))), rng, device)
             yield from (drawn[at : at + size] for at in range(0, len(drawn), size))
@@ -104,7 +103,7 @@ def train_jointly(
             if done and settings.augmenter_steps:
                 network.eval()  # Its running statistics are no business of the augmenter's.
                 for _ in range(settings.augmenter_steps):
-                    augmenter.step([labelled[n] for n in rng.randint(len(labelled), size=size)], task_loss, rng)
+                    augmenter.step([tied[n] for n in rng.randint(len(tied), size=size)], task_loss, rng)
                 augmenter.guard()
             network.train()
             for batch in batches(min(settings.network_steps, steps - done)):
