@@ -74,8 +74,8 @@ class GeodesicTTAInferer(Inferer):
         inferer: what runs the network on a view, such as a ``SlidingWindowInferer``.
         seed: the same seed and scan give the same views.
         include_original: whether the unwarped scan is the first of the views.
-        t_range: as for ``RandGeodesicDeformd``.
-        num_targets: likewise.
+        t_range: t is uniform in it. None is (0.5, 1.2) for a subspace, and any other model's own default.
+        num_targets: as for ``RandGeodesicDeformd``.
         rotate_range: likewise.
         scale_range: likewise.
         translate_range: likewise.
@@ -122,7 +122,8 @@ class GeodesicTTAInferer(Inferer):
         self.model, self.activation, self.fusion = as_model(model), activation, fusion
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
-        self.seed, self.t_range, self.num_targets = seed, t_range, num_targets
+        self.seed, self.num_targets = seed, num_targets
+        self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = device, progress
         self._motion, self._padding = (
             Motion(rotate_range, scale_range, translate_range),

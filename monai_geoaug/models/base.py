@@ -70,6 +70,8 @@ class Model(ABC):
     kind: ClassVar[str]
     """The name under which its files are opened."""
     t_range: ClassVar[tuple[float, float]] = (-1.0, 2.0)
+    view_t_range: ClassVar[tuple[float, float] | None] = None
+    """The default for test-time views, where it differs from training's."""
     num_targets: ClassVar[int] = 2
     dims: int | None = None
     id_key: str | None = None

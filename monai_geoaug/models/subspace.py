@@ -57,6 +57,8 @@ class GeodesicSubspace(FittedModel):
     """
 
     kind: ClassVar[str] = "subspace"
+    # A network is at its best on typical shapes, so views move towards their targets and never away.
+    view_t_range: ClassVar[tuple[float, float]] = (0.5, 1.2)
 
     def __init__(self, fitted: Fit, transform: Any = None, references: Cohort | None = None) -> None:
         super().__init__(fitted, transform)
