@@ -19,9 +19,9 @@ from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.volume import Subject, Volume
 
-# A failed registration mostly ends far from the template's size, so there a better score is asked for.
-_LEAST_SHARES = ((1.4, 0.5), (2.5, 0.72))
-"""Up to each stretch of the pose along any axis, the least share of the typical score that is believed."""
+# Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
+# registration mostly ends far from the template's size; a picture may be framed or written at any.
+_LEAST_SHARES = {2: ((4.0, 0.5),), 3: ((1.4, 0.5), (2.5, 0.72))}
 _LEAST_SCORE = 0.2
 
 
@@ -115,7 +115,7 @@ class Fit:
         """Why a registration to this template cannot be believed, if it cannot."""
         typical, stretches = self.typical_scores[group], affine.stretches(pose[:-1, :-1])
         stretch = max(stretches.max(), 1 / stretches.min())
-        share = next((share for most, share in _LEAST_SHARES if stretch < most), None)
+        share = next((share for most, share in _LEAST_SHARES[len(stretches)] if stretch < most), None)
         if share is None:
             return f"it would have to be stretched {stretch:.1f} times to fit the template"
         if not score >= max(share * typical, _LEAST_SCORE):

@@ -248,9 +248,10 @@ class FittedModel(Model):
             return found
 
         def best(found: dict[tuple[int, int], Tensors], n: int, count: int) -> list[tuple[int, int]]:
-            return sorted((pair for pair in found if pair[0] == n), key=lambda pair: -float(found[pair]["scores"]))[
-                :count
-            ]
+            own = [(n, group) for group in choices[n] if (n, group) in found]
+            if len(own) > count:
+                own.sort(key=lambda pair: -atlases[pair[1]].likeness(subjects[n], found[pair]))
+            return own[:count]
 
         def match(group: int, members: list[int]) -> Tensors:
             batch, poses = [subjects[n] for n in members], joined([aligned[n, group] for n in members])["poses"]

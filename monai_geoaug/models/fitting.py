@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,8 +86,12 @@ class Fitter:
             )
         return scan
 
-    def subject(self, scan: Scan, *, labels: bool = False) -> Subject:
-        subject = subject_of(scan, self.options.channel, self.device, self.options.lesion_labels)
+    def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> Subject:
+        """If ``anatomy`` lists the classes that correspond between patients, any other is taken for a lesion."""
+        lesions = set(self.options.lesion_labels)
+        if anatomy is not None and scan.label is not None:
+            lesions |= set(np.unique(scan.label.numpy()).tolist()) - {0, *anatomy}
+        subject = subject_of(scan, self.options.channel, self.device, lesions)
         return subject if labels else replace(subject, label=None)
 
     def run(self, template: Any = None) -> Fit:
@@ -167,9 +171,10 @@ class Fitter:
         """Refine the rows of the labelled scans, guided by the labels that they agree on."""
         voters = ((self.subject(self.scan(members[n]), labels=True).label, n) for n in labelled[:_VOTERS])
         atlas = with_labels(atlas, ((label, rows["poses"][n], rows["momenta"][n]) for label, n in voters if label))
+        anatomy = atlas.template.label.values.unique().tolist() if atlas.template.label else []
 
         def task(at: Sequence[int]) -> Tensors:
-            subjects = [self.subject(self.scan(members[n]), labels=True) for n in at]
+            subjects = [self.subject(self.scan(members[n]), labels=True, anatomy=anatomy) for n in at]
             return self.work.cached(_guide, atlas, subjects, rows["poses"][list(at)], rows["momenta"][list(at)])
 
         found = joined(self.work.map("Following labels", task, labelled, atlas.batch))

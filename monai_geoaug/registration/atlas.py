@@ -16,7 +16,7 @@ from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
-from monai_geoaug.registration.similarity import local_correlation
+from monai_geoaug.registration.similarity import correlation, local_correlation
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.work import Tensors
 
@@ -105,6 +105,18 @@ class Atlas:
         images, weights, warped, in_view = map(torch.stack, zip(*pairs, strict=True))
         weights *= in_view
         return -local_correlation(images, weights, _SCORE_WINDOW)(warped).cpu()
+
+    def likeness(self, scan: Subject, found: Tensors) -> float:
+        """How much of a whole scan the template explains once aligned or matched, to compare it with another.
+
+        A score sees only the template's own box, inside which a narrow one fits almost anything.
+        """
+        grid = scan.grid.respaced(np.maximum(scan.grid.spacing, self.template.grid.spacing.min()))
+        image, weight = scan.onto(grid)
+        momentum = found.get("momenta")
+        pull = None if momentum is None else self.space.as_map(self.space.shoot(momentum.to(image)).inverse[0])
+        warped, _ = self.template.onto(grid.transformed(np.linalg.inv(found["poses"][0].numpy())), pull)
+        return float(correlation(image[None], warped[None], weight[None]))
 
     def onto_template(self, pose: Tensor, momentum: Tensor) -> LatticeMap:
         """From the template's world to the same anatomy in a scan's world."""

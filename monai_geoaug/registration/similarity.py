@@ -17,6 +17,7 @@ Loss = Callable[[Tensor], Tensor]
 
 _FLAT = 1e-4  # The variance of noise: a window with much less than this has no say.
 _BINS = 32
+_SQUARES_WEIGHT = 4.0  # Makes a step gain about as much as in the other measures, so that one regularity suits all.
 
 
 def _mean(values: Tensor, weight: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
 def squared_difference(still: Tensor, weight: Tensor, window: float) -> Loss:
     """The mean squared difference, relative to the still image's variance."""
     variance = _mean(still**2, weight) - _mean(still, weight) ** 2 + _FLAT
-    return lambda warped: _mean((warped - still) ** 2, weight) / variance
+    return lambda warped: _mean((warped - still) ** 2, weight) * (_SQUARES_WEIGHT / variance)
 
 
 def mutual_information(still: Tensor, weight: Tensor, window: float) -> Loss:

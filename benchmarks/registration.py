@@ -1,0 +1,79 @@
+"""Registration against ANTs SyN, on one thread: python -m benchmarks.registration [parts]."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.data import RUNS, SETS, files, load, mean_dice
+from benchmarks.measure import run, table
+from monai_geoaug import GeodesicSubspace, load_model, register
+from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.grid import homogeneous, moved
+
+
+def pairs(name: str) -> list[tuple[dict[str, str], dict[str, str]]]:
+    """Ten pairs of test scans. Neighbours in the hippocampus list are one person's two sides, so none are paired."""
+    scans = files(name, "test")
+    return [(scans[n % len(scans)], scans[(n + 3 + n // len(scans)) % len(scans)]) for n in range(10)]
+
+
+def timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return call(*arguments), time.perf_counter() - start
+
+
+def direct() -> None:
+    def rows() -> Iterator[list[Any]]:
+        for name in SETS:
+            register(*(item["image"] for item in pairs(name)[0]))
+            results = []
+            for moving, fixed in pairs(name):
+                (ours, own), (theirs, other) = (
+                    timed(call, moving["image"], fixed["image"]) for call in (register, peers.syn)
+                )
+                found = ours(load(moving)["label"], "label"), theirs(moving["label"])
+                results.append([*(mean_dice(labels, load(fixed)["label"]) for labels in found), own, other])
+            means = np.mean(results, 0).tolist()
+            yield [name, *means, means[3] / means[2]]
+
+    table(["10 pairs", "Dice, register", "Dice, SyN", "Seconds, register", "Seconds, SyN", "SyN / ours"], rows())
+
+
+def through_the_atlas() -> None:
+    """The test scans are in no fit and are tied by their intensities, so both routes see the same."""
+
+    def rows() -> Iterator[list[Any]]:
+        for name in SETS[:2]:
+            model = GeodesicSubspace.fit(files(name)[:20], cache_dir=RUNS / "cache", progress=False)
+            centre, results = model.fitted.atlases[0].space.lattice.centre, []
+            for source, target in itertools.starmap(lambda *pair: map(load, pair), pairs(name)):
+                # A draw leaves out the offset between the scanners' tables, so the target is moved by it.
+                here, there = (moved(model.tie(item["image"]).pose, centre) for item in (source, target))
+                onto = Grid.of(target["label"]).transformed(homogeneous(np.eye(3), here - there))
+                routes = (
+                    model.towards(source["image"], target["image"]).onto(onto),
+                    register(source["image"], target["image"]),
+                )
+                results.append([mean_dice(route(source["label"], "label"), target["label"]) for route in routes])
+            yield [name, *np.mean(results, 0).tolist()]
+
+    table(["Dice against the target", "One target at t = 1", "register"], rows())
+
+
+def tying() -> None:
+    model, scans = load_model("brain-t1"), files("ixi-head", "test")[:4]
+    model.tie(scans[0]["image"])
+    own = float(np.mean([timed(model.tie, item["image"])[1] for item in scans[1:]]))
+    other = float(np.mean([timed(peers.syn, scans[0]["image"], item["image"])[1] for item in scans[1:]]))
+    table(["Seconds", "model.tie", "SyN", "SyN / ours"], [["An unseen head", own, other, other / own]])
+
+
+if __name__ == "__main__":
+    run([direct, through_the_atlas, tying], sys.argv[1:])

@@ -1,0 +1,145 @@
+"""Fits that fail, are interrupted, or are shared between processes."""
+
+import gc
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+
+from monai_geoaug import GeodesicSubspace, RegistrationSettings, load_model
+from monai_geoaug.io import Cohort, Scan
+from monai_geoaug.registration import atlas
+
+
+def fit(data, **options):
+    return GeodesicSubspace.fit(data, progress=False, **options)
+
+
+def resaved(source, path, change=lambda values: values, shift=0):
+    image = nibabel.load(source)
+    nibabel.save(nibabel.Nifti1Image(change(image.get_fdata(dtype="f4")), image.affine + shift * np.eye(4, k=3)), path)
+    return str(path)
+
+
+def test_too_few_scans(files):
+    with pytest.raises(ValueError, match=r"(?i)no scans|empty"):
+        fit([])
+    with pytest.raises(ValueError, match=r"phantom_000.* is the only scan"):
+        fit(files[:1])
+
+
+def test_bad_files_are_named_with_their_fault(files, files_2d, tmp_path):
+    (tmp_path / "text.nii.gz").write_text("not a scan")
+    holed = resaved(files[0]["image"], tmp_path / "holed.nii", lambda values: np.where(values > 500, np.nan, values))
+    far = resaved(files[0]["label"], tmp_path / "far.nii", shift=900)
+    for item, message in (
+        (tmp_path / "text.nii.gz", r"text\.nii\.gz"),
+        (holed, r"holed\.nii has .* NaN"),
+        ({**files[0], "label": far}, r"far\.nii do not overlap"),
+        (files_2d[7], r"phantom_007.* is 2D"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            fit([*files[1:3], item])
+
+
+def test_bad_arguments(files):
+    with pytest.raises(ValueError, match="strategy must be"):
+        fit(files, strategy="atals")
+    with pytest.raises(TypeError, match="lesions"):
+        fit(files, lesions=[1])
+    with pytest.raises(ValueError, match="similarity must be"):
+        RegistrationSettings(similarity="ncc")
+
+
+def test_progress_is_shown_and_few_scans_are_held(files, capsys, monkeypatch):
+    held, read = [], Cohort.__getitem__
+
+    def counting(cohort, index):
+        held.append(sum(type(item) is Scan for item in gc.get_objects()))
+        return read(cohort, index)
+
+    monkeypatch.setattr(Cohort, "__getitem__", counting)
+    monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
+    GeodesicSubspace.fit([item["image"] for item in files[:5]])
+    assert "Registering: 100%" in capsys.readouterr().err
+    assert max(held) - held[0] <= 2
+
+
+def test_an_interrupted_fit_resumes_to_the_same_model(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
+    calls, match, limit = [], atlas.match, [None]
+
+    def counting(*arguments):
+        if len(calls) == limit[0]:
+            raise KeyboardInterrupt
+        calls.append(1)
+        return match(*arguments)
+
+    monkeypatch.setattr(atlas, "match", counting)
+    expected, whole = fit(files[:3]).fingerprint, len(calls)
+    limit[0] = whole + 7
+    with pytest.raises(KeyboardInterrupt):
+        fit(files[:3], cache_dir=tmp_path)
+    limit[0] = None
+    assert fit(files[:3], cache_dir=tmp_path).fingerprint == expected
+    assert len(calls) == 2 * whole
+
+
+def test_the_cache_serves_nothing_stale_or_damaged(files_2d, tmp_path):
+    data = [
+        {key: shutil.copy(path, tmp_path / f"{key}{n}.nii.gz") for key, path in item.items()}
+        for n, item in enumerate(files_2d[:3])
+    ]
+    cache = tmp_path / "cache"
+    seen = {fit(data, cache_dir=cache).fingerprint}
+    for n, path in enumerate(sorted(cache.iterdir())):
+        path.write_bytes(path.read_bytes()[:50] if n % 2 else path.read_bytes()[:-40] + bytes(range(40)))
+    assert fit(data, cache_dir=cache).fingerprint in seen
+    for key, options in (("image", {}), ("label", {}), (None, {"settings": RegistrationSettings(regularity=20)})):
+        if key:
+            resaved(data[0][key], data[0][key], lambda values: np.roll(values, 1, 0))
+        found = fit(data, cache_dir=cache, **options).fingerprint
+        assert found == fit(data, **options).fingerprint
+        assert found not in seen
+        seen.add(found)
+
+
+RANK = """
+import json, os, sys
+from monai_geoaug import GeodesicSubspace
+from monai_geoaug.registration import atlas
+
+calls, match = [], atlas.match
+atlas.match = lambda *arguments: calls.append(1) or match(*arguments)
+atlas._BATCH_VOXELS = 1
+files = json.loads(sys.argv[1])
+GeodesicSubspace.fit(files, progress=False).save(f"{os.environ['RANK']}-{len(calls)}.safetensors")
+try:
+    GeodesicSubspace.fit([*files[:3], "broken.nii"], max_scans=2, progress=False, seed=1)
+except ValueError as error:
+    open(f"{os.environ['RANK']}.txt", "w").write(str(error))
+"""
+
+
+def test_two_ranks_share_the_work_and_its_errors(files_2d, tmp_path, monkeypatch):
+    (tmp_path / "rank.py").write_text(RANK)
+    (tmp_path / "broken.nii").write_text("not a scan")
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    subprocess.run([*launch, "rank.py", json.dumps(files_2d[:4])], cwd=tmp_path, check=True, timeout=300)
+    monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
+    alone, saved = fit(files_2d[:4]), sorted(tmp_path.glob("*.safetensors"))
+    assert [path.stem for path in saved] == ["0-8", "1-8"]
+    assert load_model(saved[0]).fingerprint == load_model(saved[1]).fingerprint == alone.fingerprint
+    assert all("broken.nii" in Path(tmp_path, f"{rank}.txt").read_text() for rank in (0, 1))
