@@ -178,15 +178,12 @@ class Deformation:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As an array: a tensor sent from a loader worker would hold a file descriptor for as long as it lives.
-        return _unpickled, (
-            self.pull._replace(displacement=self.pull.displacement.numpy(force=True)),
-            self.source,
-            self.target,
-        )  # type: ignore[arg-type]
+        before, displacement, *rest = self.pull
+        return _unpickled, (self.source, self.target, before, displacement.numpy(force=True), *rest)
 
     def __repr__(self) -> str:
         return f"Deformation(from {self.source.shape} to {self.target.shape})"
 
 
-def _unpickled(pull: Any, source: Grid, target: Grid) -> Deformation:
-    return Deformation(pull._replace(displacement=torch.from_numpy(pull.displacement)), source, target)
+def _unpickled(source: Grid, target: Grid, before: np.ndarray, displacement: np.ndarray, *rest: Any) -> Deformation:
+    return Deformation(LatticeMap(before, torch.from_numpy(displacement), *rest), source, target)

@@ -89,7 +89,7 @@ class Grid:
         """The grid of a (channels, *spatial) image. Without metadata, world coordinates are voxel indices."""
         if not isinstance(image, MetaTensor):
             return cls.from_affine(image.shape[1:], np.eye(4))
-        affine = image.meta["affine"] if "affine" in image.meta else image.affine
+        affine = image.meta["affine"] if "affine" in image.meta else image.affine  # noqa: SIM401 (the default is slow)
         return cls.from_affine(image.as_tensor().shape[1:], affine, image.meta.get("space", "RAS"))
 
     @classmethod

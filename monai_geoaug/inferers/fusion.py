@@ -18,10 +18,10 @@ _TIE_BREAK = 1e-3  # What the mean counts for in a vote: enough to settle a draw
 
 
 class Fusion:
-    """The running fusion for one scan, into the (classes, *spatial) zeros of ``total``. A classifier has no spatial axes.
+    """The running fusion for one scan, into the (classes, *spatial) zeros of ``total``.
 
-    Classes compete where they come from a softmax, or from no activation and are several. Otherwise each is its own
-    question, answered at one half.
+    A classifier has no spatial axes. Classes compete where they come from a softmax, or from no activation and are
+    several. Otherwise each is its own question, answered at one half.
     """
 
     def __init__(self, total: Tensor, activation: Activation, rule: Rule, *, details: bool) -> None:

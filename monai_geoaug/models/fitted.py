@@ -187,7 +187,8 @@ class FittedModel(Model):
             else [range(len(self.fitted.groups))] * len(images)
         )
         order = sorted(range(len(images)), key=lambda n: choices[n][0])
-        ties, batch = {}, self.fitted.atlases[0].batch
+        ties: dict[int, Tie] = {}
+        batch = self.fitted.atlases[0].batch
         with registering():
             atlases = [atlas.to(device or "cpu") for atlas in self.fitted.atlases]
             for at in range(0, len(images), batch):
@@ -211,7 +212,8 @@ class FittedModel(Model):
         scan = as_scan(image, str(getattr(image, "meta", {}).get("filename_or_obj", "the image")))
         if scan.grid.dims != self.dims:
             raise PlacementError(
-                f"The model is {self.dims}D, but {scan.name}, of shape {tuple(image.shape)}, is {scan.grid.dims}D. Fit a model on {scan.grid.dims}D images."
+                f"The model is {self.dims}D, but {scan.name}, of shape {tuple(image.shape)}, is "
+                f"{scan.grid.dims}D. Fit a model on {scan.grid.dims}D images."
             )
         invented = isinstance(image, MetaTensor) and placement.has_invented_affine(image)
         if (

@@ -82,7 +82,8 @@ class Fitter:
         scan = self.cohort[index]
         if scan.grid.dims != self.dims:
             raise ValueError(
-                f"{scan.name} is {scan.grid.dims}D, but {self.cohort.name(0)} is {self.dims}D. Fit one model on each kind."
+                f"{scan.name} is {scan.grid.dims}D, but {self.cohort.name(0)} is {self.dims}D. "
+                "Fit one model on each kind."
             )
         return scan
 
@@ -140,7 +141,9 @@ class Fitter:
         if template is None:
             scans = [miniature(self.subject(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
             return build_atlas(scans, self.options.settings, self.work)
-        given = {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
+        given: dict[str | None, Any] = (
+            {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
+        )
         if group not in given:
             raise ValueError(
                 f"template must be one image, or with class_key a dictionary with one for class {group!r}."
@@ -191,7 +194,8 @@ class Fitter:
             poor += bad
             if targets[own].sum() < 2:
                 raise ValueError(
-                    f"Fewer than two scans could be registered. These match no other: {self._listed(fit, bad)}. Do all show the same anatomy?"
+                    f"Fewer than two scans could be registered. These match no other: {self._listed(fit, bad)}. "
+                    "Do all show the same anatomy?"
                 )
         if poor and self.work.rank == 0:
             warnings.warn(

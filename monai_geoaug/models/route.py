@@ -126,7 +126,7 @@ def _shoot(requests: Sequence[Request], finer: int, device: torch.device) -> lis
     momenta, batches = [request.route.momentum()[None] for request in requests], defaultdict(list)
     for n, (request, momentum) in enumerate(zip(requests, momenta, strict=True)):
         batches[request.route.space, request.route.space.steps(momentum) * finer].append(n)
-    pulls = {}
+    pulls: dict[int, LatticeMap] = {}
     for (space, steps), members in batches.items():
         batch = torch.cat([momenta[n] for n in members]) if len(members) > 1 else momenta[members[0]]
         inverses = space.shoot(batch.to(device, non_blocking=device.type != "cpu"), steps).inverse

@@ -51,7 +51,8 @@ class ShapeStatistics(FittedModel):
         rows = fit.targets[0]
         if len(fit.groups) > 1 or len(rows) < _LEAST_SCANS:
             raise ValueError(
-                f"Shape statistics need one class of at least {_LEAST_SCANS} scans, not {len(fit.groups)} with {len(rows)}."
+                f"Shape statistics need one class of at least {_LEAST_SCANS} scans, "
+                f"not {len(fit.groups)} with {len(rows)}."
             )
         components = len(rows) // 2 if components is None else components
         if not 1 <= components <= len(rows) // 2:

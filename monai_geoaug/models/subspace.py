@@ -156,7 +156,7 @@ class GeodesicSubspace(FittedModel):
         return model
 
     def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:
-        """The deformation at ``t`` along the geodesic from one scan's shape to another's. The anatomy stays in place."""
+        """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre."""
         if self.strategy != "atlas":
             raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
         image = loaded(image)

@@ -33,7 +33,7 @@ def miniature(scan: Subject) -> Subject:
 
 def _upright(low: np.ndarray, high: np.ndarray, spacing: float) -> Grid:
     """The template's grid over a box whose sides run along the world's axes."""
-    box = Grid.box((low + high) / 2, np.diag(high - low), np.ones(len(low), int))
+    box = Grid.box((low + high) / 2, np.diag(high - low), [1] * len(low))
     return box.respaced(max(spacing, box.size / _MOST_VOXELS[box.dims]), least=4)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -86,11 +87,17 @@ def ready(image: Any, key: Hashable, device: torch.device | None = None) -> Tens
     return images.with_metadata(moved, image) if isinstance(image, MetaTensor) else moved
 
 
+@functools.cache
+def _blank(axes: int) -> MetaTensor:
+    """The metadata that MONAI gives a plain tensor."""
+    return MetaTensor(torch.empty((0,) * axes, device="cpu"))
+
+
 def output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
     """``values`` as a MONAI transform returns them: a new MetaTensor, unless metadata is switched off."""
     if not get_track_meta():
         return values
-    return images.with_metadata(values, like if isinstance(like, MetaTensor) else MetaTensor(like), regrid)
+    return images.with_metadata(values, like if isinstance(like, MetaTensor) else _blank(like.ndim), regrid)
 
 
 def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed) -> Grid:

@@ -13,9 +13,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.jit import helper, instructions, kernel
 
 BORDER, REFLECTION, FILL = range(3)
 
@@ -24,7 +23,7 @@ _ROW = _BLOCK + 16  # Rows a power of two apart would compete for the same cache
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 
-@intrinsic
+@instructions
 def _prefetch(typing: Any, image: Any, at: Any) -> Any:
     """Ask for ``image[at]`` to be brought into the cache. It is a hint: ``at`` may lie beyond the array."""
 

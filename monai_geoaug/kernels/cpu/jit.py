@@ -14,6 +14,7 @@ from typing import Any
 import numba
 from filelock import BaseFileLock, FileLock
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
 
 # Without "nnan" and "ninf": bounds checks must still see a NaN.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz", "arcp", "reassoc"}}
@@ -30,6 +31,11 @@ if hasattr(os, "register_at_fork"):
 def helper(function: Callable[..., Any]) -> Any:
     """A function that is compiled into the kernels that call it."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def instructions(function: Callable[..., Any]) -> Any:
+    """A helper that emits its own LLVM instructions. Its callers leave out the first argument."""
+    return intrinsic(function)
 
 
 @functools.cache

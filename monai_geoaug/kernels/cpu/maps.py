@@ -16,7 +16,7 @@ _RUN = 80  # Points that take a step together. Its rows of scratch space must no
 
 
 @helper
-def _cell(x: float, size: int) -> tuple[int, float, float]:
+def _cell(x: float, size: int) -> tuple:
     """The cell that holds ``x``, the place within it, and 1 or 0 for whether the field still varies there."""
     last = np.float32(size - 1)
     held = x if x > _ZERO else _ZERO
@@ -235,7 +235,7 @@ def _step(corners: tuple, sizes: tuple, p: tuple, goal: tuple) -> tuple:
 
 
 @helper
-def _limit(step: float) -> float:
+def _limit(step: np.float32) -> np.float32:
     return min(max(step, -_TWO), _TWO)
 
 

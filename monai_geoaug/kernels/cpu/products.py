@@ -8,16 +8,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.jit import helper, instructions, kernel
 
 _ROWS, _LANES = 4, 16
 SLACK = _LANES
 """Every array is read, and ``out`` is written, up to this many values past its end."""
 
 
-@intrinsic
+@instructions
 def _tile(
     typing: Any, out: Any, left: Any, right: Any, outs: Any, lefts: Any, column: Any, depth: Any, width: Any
 ) -> Any:
