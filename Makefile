@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/monai-geoaug demo $(if $(DATA),--data "$(DATA)")
@@ -18,6 +18,10 @@ lint: .venv/installed-lint
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed
+
+gpu: .venv/installed-test
+	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

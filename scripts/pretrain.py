@@ -17,7 +17,7 @@ MODELS = {
         "ixi-head",
         10,
         {
-            "anatomy": "The adult head in T1-weighted MRI, with or without the skull, at any resolution.",
+            "anatomy": "The adult head in T1-weighted MRI, with or without the skull, in any orientation.",
             "data": "20 heads from IXI, downsampled to 2 mm and without their faces. No labels were used.",
             "credit": "Images from the IXI project (EPSRC GR/S21533/02), https://brain-development.org/ixi-dataset/. "
             "Downsampling by CBICA, University of Pennsylvania (GitHub CBICA/NiChart_Project).",

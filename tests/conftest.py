@@ -28,7 +28,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _metadata_back_on():
+def _seeded_and_metadata_back_on():
+    torch.manual_seed(0)
     yield
     set_track_meta(True)
 

@@ -9,6 +9,7 @@ import os
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -151,6 +152,12 @@ class Model(ABC):
         return Placed(
             found, grid, [] if points is None else [(points, functools.partial(placement.check_signature, found))]
         )
+
+    def seen_as(self, image: Image, tie: Tie) -> Tie:
+        """A scan's tie, with the grid and the signature that the scan has in this image of it."""
+        placed = self.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
+        placed.confirm()
+        return replace(tie, view=placed.grid, signature=placement.standardised(placement.signature(image, placed.grid)))
 
     def draw(
         self,

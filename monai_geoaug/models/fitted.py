@@ -143,7 +143,7 @@ class FittedModel(Model):
             model=self.fingerprint,
             view=Grid(tuple(row["view_shapes"].tolist()), row["view_affines"].numpy()),
             pose=row["poses"].numpy(),
-            signature=row["signatures"].float(),
+            signature=row["signatures"].float() if "signatures" in row else placement.blank_signature(self.dims),
             group=int(row["groups"]),
             index=index,
             score=float(row["scores"]),
@@ -169,7 +169,7 @@ class FittedModel(Model):
         image = loaded(image)
         known = self.look_up(image, scan_id)
         if known is not None and not (blind and known.labelled):
-            return known
+            return self.seen_as(image, known)
         (tie,) = self.tie_all([image], groups=None if blind or group is None else [group], device=device)
         return replace(tie, index=known.index) if known else tie
 

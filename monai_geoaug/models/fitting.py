@@ -53,15 +53,19 @@ def with_maps(atlas: Atlas, found: Tensors) -> Tensors:
     return {**found, "maps": torch.stack([return_maps(atlas.space, momentum) for momentum in found["momenta"]])}
 
 
-def _described(scan: Scan) -> Tensors:
-    """What lets a pipeline's image be placed as this scan, as one row."""
+def _described(scan: Scan, *, signed: bool) -> Tensors:
+    """What lets a pipeline's image be placed as this scan, as one row.
+
+    A signature is most of a small image, so it is kept only where an id, which no flip changes, can stand for the scan.
+    """
     row = {
         "view_shapes": torch.tensor(scan.grid.shape),
         "view_affines": torch.from_numpy(scan.grid.voxel_to_world),
-        "signatures": placement.standardised(placement.signature(scan.image, scan.grid)).half(),
         "has_labels": torch.tensor(scan.label is not None and bool(scan.label.any())),
         "channels": torch.tensor(len(scan.image)),
     }
+    if signed:
+        row["signatures"] = placement.standardised(placement.signature(scan.image, scan.grid)).half()
     return {name: value[None] for name, value in row.items()}
 
 
@@ -159,7 +163,9 @@ class Fitter:
             scans = [self.scan(n) for n in at]
             found = self.work.cached(_place, atlas, [self.subject(scan) for scan in scans])
             found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
-            return {**found, **joined([_described(scan) for scan in scans])}, [list(scan.identities) for scan in scans]
+            return {**found, **joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])}, [
+                list(scan.identities) for scan in scans
+            ]
 
         batches = self.work.map("Registering", task, members, atlas.batch)
         rows, identities = joined([rows for rows, _ in batches]), [names for _, found in batches for names in found]

@@ -110,6 +110,12 @@ def signature(image: Image, grid: Grid) -> Tensor:
     return images.picked(values, [kernels.upload(picks, like) for picks in _probes(grid.shape)]).float().mean(0)
 
 
+@functools.cache
+def blank_signature(dims: int) -> Tensor:
+    """The signature that any image passes."""
+    return torch.zeros(_POINTS[dims] ** dims, dtype=torch.float32)
+
+
 def standardised(points: Tensor) -> Tensor:
     """A signature as a tie holds it: flat, without outliers, centred and of unit length.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,9 +58,7 @@ class GeodesicAlignd(MapTransform):
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
         tie = self.model.tie(image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device)
         placed = self.model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
-        placed.confirm()
-        signature = placement.standardised(placement.signature(image, placed.grid))
-        result[self.tie_key] = replace(tie, view=placed.grid, signature=signature).to_tensor()
+        result[self.tie_key] = tie.to_tensor()
         for key, given in present.items():
             result[key] = output(images.voxels(given), given)
             grid = placed.grid if given is image else grid_beside(given, key, image, placed)

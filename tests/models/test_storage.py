@@ -20,6 +20,7 @@ def saved(model, tmp_path):
 
 def test_a_file_holds_no_name_and_may_be_replaced_once_loaded(saved, model, files):
     assert b"phantom" not in saved.read_bytes()
+    assert b"signatures" not in saved.read_bytes()
     assert os.stat(saved).st_mode & 0o044
     assert list(saved.parent.iterdir()) == [saved]
     loaded = load_model(saved)
