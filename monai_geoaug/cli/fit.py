@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+from dataclasses import replace
 from typing import Any
 
 from monai_geoaug.cli import arguments
@@ -64,8 +65,8 @@ def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
 
 
 def _fitted(data: Any, args: argparse.Namespace) -> FittedModel:
-    metric = _METRICS[args.metric or ("sobolev" if args.method == "mgaug" else "gaussian")]
-    settings = RegistrationSettings(metric=metric, **_given(args, _SETTINGS))
+    default = MGAug.default_settings if args.method == "mgaug" else RegistrationSettings()
+    settings = replace(default, metric=_METRICS.get(args.metric, default.metric), **_given(args, _SETTINGS))
     shared = {"settings": settings, "progress": not args.quiet, **_given(args, _SHARED)}
     if args.method == "mgaug":
         return MGAug.fit(
