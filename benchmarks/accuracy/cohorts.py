@@ -1,0 +1,64 @@
+"""The study's scans: which are labelled, and how they are shown to a network."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from monai.transforms import Compose, NormalizeIntensityd
+
+from benchmarks.data import files, load
+
+
+class DataSet(NamedTuple):
+    classes: int
+    spacing: float
+    window: tuple[int, int, int]
+    """What a training step sees of a scan."""
+    patches: bool
+    """Whether that window lies anywhere in the scan, or at its centre."""
+    steps: int
+
+
+DATA = {
+    "hippocampus": DataSet(3, 1.0, (36, 52, 36), patches=False, steps=600),
+    "ixi-deep-brain": DataSet(16, 2.0, (32, 32, 32), patches=True, steps=800),
+}
+
+prepare = Compose([load, NormalizeIntensityd("image")])
+
+
+@functools.cache
+def _read(image: str, label: str) -> dict[str, Any]:
+    return {key: value.contiguous() for key, value in prepare({"image": image, "label": label}).items()}
+
+
+def read(items: list[dict[str, str]]) -> list[dict[str, Any]]:
+    return [_read(item["image"], item["label"]) for item in items]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A training split, of which the seed picks some scans to keep their labels."""
+
+    data: str
+    labels: int
+    seed: int
+
+    def _order(self) -> list[int]:
+        return np.random.default_rng(self.seed).permutation(len(files(self.data))).tolist()
+
+    def labelled(self) -> list[dict[str, str]]:
+        items = files(self.data)
+        return [items[n] for n in self._order()[: self.labels]]
+
+    def unlabelled(self) -> list[dict[str, str]]:
+        items = files(self.data)
+        return [{"image": items[n]["image"]} for n in self._order()[self.labels :]]
+
+    def mixed(self, unlabelled: int | None = None) -> list[dict[str, str]]:
+        """The labelled scans and this many others. In the split's order, so that all seeds share registrations."""
+        chosen = {item["image"]: item for item in self.labelled() + self.unlabelled()[:unlabelled]}
+        return [chosen[item["image"]] for item in files(self.data) if item["image"] in chosen]
