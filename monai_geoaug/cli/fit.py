@@ -50,7 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument_group("registration").add_argument, RegistrationSettings()
     add("--similarity", choices=sorted(MEASURES), help=f"default: {usual.similarity}")
     add("--metric", choices=list(_METRICS), help="default: gaussian for a subspace, sobolev for MGAug")
-    add("--regularity", type=float, metavar="W", help=f"higher is smoother (default: {usual.regularity:g})")
+    weights = f"{usual.regularity:g}, or {MGAug.default_settings.regularity:g} for MGAug"
+    add("--regularity", type=float, metavar="W", help=f"higher is smoother (default: {weights})")
     add("--label-weight", type=float, metavar="W", help=f"0 ignores labels (default: {usual.label_weight:g})")
     effort = " ".join(map(str, usual.evaluations))
     add("--evaluations", type=count(1), nargs="+", metavar="N", help=f"for each level, coarsest first ({effort})")
