@@ -74,7 +74,8 @@ def choose_count(points: np.ndarray, most: int, rng: np.random.Generator) -> int
     most = min(most, len(points) // _SCANS_A_MODE)
     if most < 2:
         return 1
-    folds, scores, best = rng.permutation(len(points)) % _FOLDS, [], 0
+    folds, best = rng.permutation(len(points)) % _FOLDS, 0
+    scores: list[np.ndarray] = []
     while len(scores) < min(most, best + 1 + _PATIENCE):
         score = np.empty(len(points))
         for fold in range(_FOLDS):

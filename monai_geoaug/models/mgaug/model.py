@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +22,7 @@ from monai_geoaug.models.mgaug.bound import likeliest_modes
 from monai_geoaug.models.mgaug.learning import learn
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
+from monai_geoaug.models.mgaug.sampler import Sampler
 from monai_geoaug.models.mgaug.settings import TrainingSettings, whole
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
 from monai_geoaug.models.route import Route, pose_log
@@ -204,15 +206,24 @@ class MGAug(FittedModel):
         with full_precision():
             return self.networks[group].draw(rng, len(ties), mode=self.recipe.only[group], near=near)
 
-    def _split(self, tie: Tie, shape: Tensor) -> tuple[Tensor, np.ndarray]:
+    def _split(self, tie: Tie, shape: np.ndarray) -> tuple[Tensor, np.ndarray]:
         momentum, log = unpacked(self.fitted.atlases[tie.group].space, shape)
-        return momentum, log.numpy().astype(np.float64)
+        return torch.from_numpy(momentum), log.astype(np.float64)
 
     def route_to(self, tie: Tie, shape: Tensor, t: float) -> Route:
-        return self._route_to(tie, *self._split(tie, shape), t)
+        return self._route_to(tie, *self._split(tie, shape.numpy()), t)
+
+    @functools.cached_property
+    def _samplers(self) -> list[Sampler]:
+        return [Sampler(network) for network in self.networks]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_samplers"}
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
-        return self._split(tie, self.draw_shapes([tie], rng)[0])
+        if self.recipe.posterior:
+            return self._split(tie, self.draw_shapes([tie], rng)[0].numpy())
+        return self._split(tie, self._samplers[tie.group].draw(rng, self.recipe.only[tie.group]))
 
     def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor:
         network, atlas = self.networks[group], self.fitted.atlases[group].to(subjects[0].image.values.device)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,16 +12,18 @@ from torch.nn import functional
 from monai_geoaug import kernels
 from monai_geoaug.geometry import ShapeSpace
 
+Array = TypeVar("Array", Tensor, np.ndarray)
+
 
 def packed(momenta: Tensor, logs: np.ndarray) -> Tensor:
     """(batch, length) shapes from (batch, dims, *band) momenta and (batch, dims, dims) logarithms."""
     return torch.cat([momenta.flatten(1), kernels.upload(logs, momenta).flatten(1)], 1)
 
 
-def unpacked(space: ShapeSpace, shapes: Tensor) -> tuple[Tensor, Tensor]:
+def unpacked(space: ShapeSpace, shapes: Array) -> tuple[Array, Array]:
     """The momenta and logarithms of (..., length) shapes."""
     dims, lead = space.lattice.dims, shapes.shape[:-1]
-    momenta, logs = shapes.tensor_split([-dims * dims], -1)
+    momenta, logs = shapes[..., : -dims * dims], shapes[..., -dims * dims :]
     return momenta.reshape(*lead, *space.momentum_shape), logs.reshape(*lead, dims, dims)
 
 

@@ -10,6 +10,7 @@ from monai_geoaug.io import as_scan
 from monai_geoaug.models.mgaug.bound import divergences
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network, Sizes
+from monai_geoaug.models.mgaug.sampler import Sampler
 from monai_geoaug.registration.preparation import subject_of
 
 
@@ -54,6 +55,13 @@ def test_draws_follow_equations_5_to_8(network):
     drawn = network.draw(np.random.RandomState(0), count)
     torch.testing.assert_close(drawn.mean(0), expected.mean(0), atol=0.015, rtol=0)
     torch.testing.assert_close(drawn.T.cov(), expected.T.cov(), atol=0.005, rtol=0.05)
+
+
+@pytest.mark.parametrize("mode", [None, 2])
+def test_the_fast_sampler_equals_the_network(network, mode):
+    fast, plain = np.random.RandomState(0), np.random.RandomState(0)
+    for _ in range(20):
+        np.testing.assert_allclose(Sampler(network).draw(fast, mode), network.draw(plain, mode=mode)[0], atol=1e-6)
 
 
 def test_with_squared_differences_the_image_term_is_equation_11(three_modes, planted):

@@ -84,7 +84,12 @@ def test_two_ranks_train_the_model_that_one_does(tmp_path):
         subprocess.Popen(
             [sys.executable, "-c", RANK, str(tmp_path)],
             cwd=Path(__file__).parents[3],
-            env={**os.environ, **shared, "RANK": str(rank)},
+            env={
+                **os.environ,
+                **shared,
+                "RANK": str(rank),
+                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            },
         )
         for rank in range(2)
     ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from monai.losses import DiceCELoss
 from torch import Tensor
@@ -22,5 +24,8 @@ def check_outputs(logits: Tensor, highest_class: int) -> None:
         )
 
 
-LOSSES = {"classification": functional.cross_entropy, "segmentation": DiceCELoss(softmax=True)}
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "classification": functional.cross_entropy,
+    "segmentation": DiceCELoss(softmax=True),
+}
 """From the network's logits, and classes or each class's share of each voxel, to the mean loss."""
