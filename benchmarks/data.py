@@ -20,6 +20,7 @@ from monai_geoaug.registration.guide import dice
 
 KEYS = ["image", "label"]
 RUNS = Path("runs")
+VENTRICLES = 49, 50, 51, 52  # The lateral ventricles, in ixi-head's labels.csv.
 SETS = "hippocampus", "ixi-deep-brain", "ixi-head"
 
 load = Compose([LoadImaged(KEYS, allow_missing_keys=True), EnsureChannelFirstd(KEYS, allow_missing_keys=True)])

@@ -13,11 +13,9 @@ import torch
 from monai.data import CacheDataset, DataLoader
 from monai.transforms import Compose, Resized
 
-from benchmarks.data import KEYS, case, files, load
+from benchmarks.data import KEYS, VENTRICLES, case, files, load
 from benchmarks.measure import alone, extra_memory, milliseconds, resident, run, table
 from monai_geoaug import GeodesicSubspace, RandGeodesicDeformd, load_model
-
-VENTRICLES = 49, 50, 51, 52  # The lateral ventricles, in ixi-head's labels.csv.
 
 
 def _fit(count: int) -> list[float]:

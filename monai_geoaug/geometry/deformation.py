@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +21,8 @@ from monai_geoaug.kernels import LatticeMap, Source
 if TYPE_CHECKING:
     import SimpleITK
 
+_SLAB_VOXELS = 1 << 16
+
 
 class Resampling(NamedTuple):
     """One image to warp: its values, the grid they lie on, and the grid of the result."""
@@ -34,6 +37,15 @@ def realigned(mapping: LatticeMap, lattice: Grid) -> LatticeMap:
     new_to_old = mapping.before @ lattice.voxel_to_world
     shifts = kernels.regrid(mapping.displacement, new_to_old, lattice.shape)
     return LatticeMap(lattice.world_to_voxel, shifts, mapping.after @ new_to_old)
+
+
+def _determinant(slopes: Tensor) -> Tensor:
+    """Of the identity plus (dims, dims, ...) slopes, in closed form: a batched LU is ten times slower."""
+    rows = [[slope + 1 if i == j else slope for j, slope in enumerate(row)] for i, row in enumerate(slopes)]
+    if len(rows) == 2:
+        return rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0]
+    a, b, c = rows
+    return a[0] * (b[1] * c[2] - b[2] * c[1]) + a[1] * (b[2] * c[0] - b[0] * c[2]) + a[2] * (b[0] * c[1] - b[1] * c[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -149,10 +161,10 @@ class Deformation:
         to_lattice = before @ self.target.voxel_to_world
         # The field's slopes are needed where it is read, which for an inverse is where the solution lies.
         mapping = LatticeMap(to_lattice, displacement if inverted else displacement * 0, cells, inverted)
-        identity = kernels.upload(cells[:-1, :-1], displacement)
-        planes = kernels.locate(mapping, self.target.shape).split(8, 1)
-        slopes = (kernels.slopes(displacement, points)[1].movedim((0, 1), (-2, -1)) for points in planes)
-        determinant = torch.cat([torch.linalg.det(slope + identity) for slope in slopes])
+        planes = kernels.locate(mapping, self.target.shape).split(
+            max(_SLAB_VOXELS // math.prod(self.target.shape[1:]), 1), 1
+        )
+        determinant = torch.cat([_determinant(kernels.slopes(displacement, points)[1]) for points in planes])
         return (1 / determinant if inverted else determinant) * float(np.linalg.det(after @ before))
 
     def displacement(self) -> Tensor:

@@ -37,7 +37,13 @@ class ShapeStatistics(FittedModel):
 
     @classmethod
     def of(
-        cls, model: FittedModel, components: int | None = None, card: Mapping[str, str] | None = None
+        cls,
+        model: FittedModel,
+        components: int | None = None,
+        card: Mapping[str, str] | None = None,
+        *,
+        guided: bool = False,
+        spread: float = 1.0,
     ) -> ShapeStatistics:
         """Summarise a fitted model, so that it can be shared.
 
@@ -46,6 +52,9 @@ class ShapeStatistics(FittedModel):
             components: how many principal modes of deformation to keep. It is at most half the number of scans,
                 which is the default, so that no one's shape lies in their span.
             card: text to keep with the model.
+            guided: use the momenta that labels guided. They vary more truly, but then the model must never be used
+                at test time on its own cohort.
+            spread: what to multiply the modes of deformation by. A smooth registration finds too little variation.
         """
         fit = model.fitted
         rows = fit.targets[0]
@@ -59,8 +68,8 @@ class ShapeStatistics(FittedModel):
             raise ValueError(
                 f"components must be from 1 to {len(rows) // 2}, half the number of scans, not {components}."
             )
-        # Unguided momenta: a user's scans may be this cohort's, and must not be shown anything made from their labels.
-        momenta = _modes(fit.momenta(blind=True)[rows].double(), components)
+        momenta = _modes(fit.momenta(blind=not guided)[rows].double(), components)
+        momenta[1:] *= spread
         logs = _modes(torch.from_numpy(fit.pose_logs[rows]), min(model.dims**2, len(rows) // 2))
         return cls(fit.without_scans(), momenta.half(), logs, len(rows), card or {})
 
@@ -96,8 +105,9 @@ class ShapeStatistics(FittedModel):
 
 
 def _modes(rows: Tensor, count: int) -> Tensor:
-    """The mean of the rows, then their leading principal components, each one standard deviation long."""
+    """The mean of the rows, then their leading principal components, lengthened to have all the rows' variance."""
     mean = rows.mean(0, keepdim=True)
     _, lengths, directions = torch.linalg.svd((rows - mean).flatten(1), full_matrices=False)
     modes = (lengths[:, None] * directions)[:count] / (len(rows) - 1) ** 0.5
+    modes *= lengths.norm() / lengths[:count].norm().clamp(min=1e-12)
     return torch.cat([mean, modes.view(-1, *rows.shape[1:])])
