@@ -6,6 +6,8 @@ import math
 
 import numpy as np
 
+_IDENTITIES = {2: np.eye(2), 3: np.eye(3)}
+
 
 def rotation(angles: np.ndarray, dims: int) -> np.ndarray:
     """The product of turns about x, y and z by three angles in radians, as in MONAI. In 2D only the first counts."""
@@ -25,11 +27,12 @@ def log(linear: np.ndarray) -> np.ndarray:
 
 
 def exp(logarithm: np.ndarray) -> np.ndarray:
-    """The matrix exponential, by a Pade approximant and squaring. Torch's takes a fifth of a small image's call."""
+    """The matrix exponential, by its series and squaring. Torch's takes a fifth of a small image's call."""
     halvings = max(math.frexp(math.sqrt(np.vdot(logarithm, logarithm)) * 8)[1], 0)
-    odd = logarithm * 0.5 ** (halvings + 1)
-    even = np.identity(len(odd)) + odd.dot(odd) / 3
-    result = np.linalg.solve(even - odd, even + odd)
+    small, identity = logarithm * 0.5**halvings, _IDENTITIES[len(logarithm)]
+    result = identity + small / 4
+    for order in (3, 2, 1):
+        result = identity + small.dot(result) / order
     for _ in range(halvings):
         result = result.dot(result)
     return result

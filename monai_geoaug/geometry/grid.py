@@ -17,8 +17,8 @@ RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 def homogeneous(linear: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
     """The matrix of ``x -> linear @ x + shift``."""
-    matrix = np.eye(len(linear) + 1)
-    matrix[:-1, :-1], matrix[:-1, -1] = linear, shift
+    matrix = np.zeros((len(linear) + 1,) * 2)
+    matrix[:-1, :-1], matrix[:-1, -1], matrix[-1, -1] = linear, shift, 1
     return matrix
 
 
@@ -194,7 +194,7 @@ class Grid:
         """Whether the two grids' voxels coincide, but for the rounding in a file's header."""
         if self.shape != other.shape:
             return False
-        if self is other or np.array_equal(self.voxel_to_world, other.voxel_to_world):
+        if self is other or self.voxel_to_world.tobytes() == other.voxel_to_world.tobytes():
             return True
         return bool(np.abs(self.corners - other.corners).max() < 2e-3 * self.spacing.min())
 
