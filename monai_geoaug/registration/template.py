@@ -103,7 +103,7 @@ def build_atlas(scans: Sequence[Subject], settings: RegistrationSettings, work: 
     found = _first_alignment(scans, settings, work)
     fitting = np.flatnonzero((found["scores"] >= 0.5 * found["scores"].median()).numpy())
     fitting = fitting if len(fitting) else np.arange(len(scans))
-    scans, poses = [scans[n] for n in fitting], found["poses"][fitting]
+    scans, poses = [scans[n] for n in fitting.tolist()], found["poses"][fitting]
     centre = moved(np.linalg.inv(poses[0].numpy()), scans[0].anatomy.centre)
     poses = _centred(poses, centre)
     bounds = np.stack([_bounds(scan, pose) for scan, pose in zip(scans, poses.numpy(), strict=True)])
