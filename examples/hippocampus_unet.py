@@ -71,7 +71,7 @@ def dice(network: UNet, inferer: Inferer, held_out: Files, device: torch.device)
     measure, found = DiceHelper(include_background=False, apply_argmax=True, get_not_nans=False, reduction="mean"), []
     for scan in map(prepare, held_out):
         scores = inferer(scan["image"][None].to(device), network)
-        found.append(float(measure(scores, scan["label"][None].to(device))))
+        found.append(torch.as_tensor(measure(scores, scan["label"][None].to(device))).item())
     return sum(found) / len(found)
 
 

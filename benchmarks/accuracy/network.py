@@ -70,7 +70,7 @@ def train(data: DataSet, scans: Sequence[Mapping[str, Any]], augment: Augment, s
     def example() -> tuple[Tensor, Tensor]:
         sample = augment(scans[rng.randint(len(scans))])
         image, label = (sample[key].as_subclass(Tensor) for key in ("image", "label"))
-        places = rng.uniform(0, 1, 3) if data.patches else np.full(3, 0.5)
+        places = rng.uniform(0, 1, 3).tolist() if data.patches else [0.5] * 3
         return window(_relit(image, rng), data.window, places), window(label, data.window, places).long()
 
     for _ in range(data.steps):
