@@ -22,7 +22,7 @@ from monai_geoaug.registration.volume import Subject, Volume
 # Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
 # registration mostly ends far from the template's size; a picture may be framed or written at any.
 _LEAST_SHARES = {2: ((4.0, 0.5),), 3: ((1.4, 0.5), (2.5, 0.72))}
-_LEAST_SCORE = 0.2
+_LEAST_SCORE = 0.03  # Low, because a small structure amid noise scores little however well it is registered.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,8 @@ class FitOptions:
         for name in ("channel", "max_scans", "seed"):
             if isinstance(getattr(self, name), np.integer):
                 object.__setattr__(self, name, int(getattr(self, name)))
+        if not (isinstance(self.seed, int) and self.seed >= 0):
+            raise ValueError(f"seed must be a whole number from 0 up, not {self.seed!r}.")
         if self.max_scans is not None and self.max_scans < 2:
             raise ValueError(f"max_scans must be at least 2, not {self.max_scans}.")
 

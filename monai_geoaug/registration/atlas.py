@@ -22,7 +22,7 @@ from monai_geoaug.registration.work import Tensors
 
 _BATCH_VOXELS = 100_000
 _SCORE_WINDOW = 1.5
-_LEAST_KEPT = 0.75
+_LEAST_KEPT = 0.8  # A brain against a whole head keeps about 0.7, and like against like about 1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,20 +60,24 @@ class Atlas:
             # A brain without its skull would be stretched to the template's scalp.
             if poses is None and scan.unmasked and self._is_stripped(scan, (pose := self._align([scan.stripped()]))[0]):
                 both = torch.cat([found[n : n + 1], pose])
-                found[n] = both[self.scores(in_frame([scan.stripped()] * 2, both), [None] * 2).argmax()]
+                found[n] = both[self.scores(in_frame(self.as_seen([scan] * 2, both), both), [None] * 2).argmax()]
         return {
             "poses": found,
             "scores": self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans)),
         }
 
     def _is_stripped(self, scan: Subject, pose: Tensor) -> bool:
-        """Whether much of the template's tissue falls on the scan's constant background."""
+        """Whether much more of the template's tissue than of the scan's own falls on its constant background.
+
+        Some of the scan's does because the comparison is coarse: most, if the anatomy is a few voxels wide.
+        """
         if scan.unmasked is None:
             return False
         grid = self.levels[0].grid
         tissue, posed = self.template.onto(grid)[0], grid.transformed(pose.numpy())
-        seen, kept = (tissue * subject.onto(posed)[1] for subject in (scan, scan.stripped()))
-        return bool(kept.sum() < _LEAST_KEPT * seen.sum())
+        (own, seen), (_, kept) = scan.onto(posed), scan.stripped().onto(posed)
+        share, own_share = ((part * kept).sum() / (part * seen).sum() for part in (tissue, own))
+        return bool(share < _LEAST_KEPT * own_share)
 
     def as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
         """The scans as they are compared with the template: without their background, if they were stripped."""

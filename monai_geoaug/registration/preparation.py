@@ -45,6 +45,11 @@ def _background(image: Tensor) -> Tensor | None:
     return mask if mask.count_nonzero() > _LEAST_BACKGROUND * mask.numel() else None
 
 
+def _is_flat(image: Tensor, outside: Tensor) -> bool:
+    """Whether an image has at most one value, apart from ``outside``."""
+    return bool(image.masked_fill(outside, -torch.inf).max() <= image.masked_fill(outside, torch.inf).min())
+
+
 def _normalised(image: Tensor, background: Tensor | None) -> Tensor:
     """Intensities on [0, 1], whatever their scale, with the rare extremes clipped."""
     flat = image.flatten()
@@ -73,8 +78,7 @@ def subject_of(
     def beyond(mask: Tensor | None) -> Volume | None:
         return None if mask is None else Volume((~mask)[None].float(), scan.grid)
 
-    if background is None or scan.grid.dims == 2:  # A stroke on a blank page has nothing but its outline.
+    # A stroke on a blank page, or a solid shape, has nothing but its outline.
+    if background is None or scan.grid.dims == 2 or _is_flat(values, outside := _dilated(background, 1)):
         return Subject(image, beyond(excluded), label)
-    return Subject(
-        image, beyond(excluded), label, beyond(_dilated(background, 1) | (False if excluded is None else excluded))
-    )
+    return Subject(image, beyond(excluded), label, beyond(outside | (False if excluded is None else excluded)))

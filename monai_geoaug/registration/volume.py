@@ -15,6 +15,9 @@ from monai_geoaug.geometry.grid import moved
 from monai_geoaug.kernels import LatticeMap, Mode, Source
 
 _BLANK_SLICE = 0.12  # A slice that varies less than this share of the most varied one holds no anatomy.
+# Anatomy whose end slices vary this much has flat faces. Without a margin of some voxels, its box would show no edge.
+_FLAT_FACE = 0.7
+_FACE_MARGIN = 2
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,7 +119,8 @@ class Subject:
         for axis, size in enumerate(coarse.grid.shape):
             spread = coarse.values[0].movedim(axis, 0).flatten(1).std(1).cpu().numpy()
             first, last = np.flatnonzero(spread >= _BLANK_SLICE * spread.max())[[0, -1]]
-            margin = 0.5 + 0.04 * (last - first + 1)
+            abrupt = spread[[first, last]].min() >= _FLAT_FACE * spread.max()
+            margin = 0.5 + max(0.04 * (last - first + 1), _FACE_MARGIN * abrupt)
             low.append(max(first - margin, -0.5))
             high.append(min(last + margin, size - 0.5))
         ends = moved(self.grid.world_to_voxel @ coarse.grid.voxel_to_world, np.array([low, high]))
