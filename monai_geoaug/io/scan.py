@@ -83,7 +83,18 @@ def realised(image: Any, name: str) -> Image:
     return MetaTensor(values, meta=image.meta) if isinstance(image, MetaTensor) else values
 
 
+def lacks_channels(image: MetaTensor) -> bool:
+    """Whether this is a volume just as it was loaded, which would pass for a picture with many channels."""
+    axis, loaded = image.meta.get("original_channel_dim", 0), image.meta.get("spatial_shape", ())
+    return (axis != axis or axis == "no_channel") and len(loaded) == 3 and tuple(loaded) == image.as_tensor().shape
+
+
 def scan_of(image: Image, name: str) -> Scan:
+    if isinstance(image, MetaTensor) and lacks_channels(image):
+        raise ValueError(
+            f"{name}, a volume of shape {tuple(image.shape)}, has no channel axis yet. "
+            "Add EnsureChannelFirstd after loading."
+        )
     grid = _grid_of(image, name).flattened()
     values = in_dims(voxels(image).detach(), grid).float().contiguous()
     # NaN propagates to both extremes, so one pass finds both faults.

@@ -50,7 +50,8 @@ def check_draw_options(t_range: Sequence[float] | None, num_targets: int | None)
 
 
 def loaded(image: Any) -> Image:
-    return read_image(image) if isinstance(image, str | os.PathLike) else image
+    """An image in memory, given one, or its path, or the paths of its channels."""
+    return image if isinstance(image, Image) else read_image(image)
 
 
 def _why_unknown(image: Image) -> str:
@@ -190,6 +191,8 @@ class Model(ABC):
             t_range: t is uniform in it. At 0 the scan is unchanged and at 1 it has its target's shape.
             num_targets: how many scans' shapes are mixed into that target, with weights uniform on the simplex.
         """
+        if not hasattr(rng, "random_sample"):
+            raise TypeError(f"rng must be a numpy.random.RandomState, not {type(rng).__name__}.")
         check_draw_options(t_range, num_targets)
         image = loaded(image)
         placed = self.place(image, (self.look_up(image) or self.tie(image)) if tie is None else tie)

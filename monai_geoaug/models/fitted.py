@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -92,8 +92,10 @@ class FittedModel(Model):
         )
 
     def contains(self, data: Any) -> Membership:
-        """For each scan of ``data``, given as to ``fit``, whether this model was fitted on it."""
-        cohort = self.images_of(data)
+        """For each scan of ``data``, given as to ``fit`` or on its own, whether this model was fitted on it."""
+        if isinstance(data, list | tuple) and not data:
+            return Membership()
+        cohort = self.images_of([data] if isinstance(data, Mapping | Image) else data)
         return Membership(self.fitted.find(cohort.identities(n)) is not None for n in range(len(cohort)))
 
     def images_of(self, data: Any, transform: Any = None, image_key: str | None = None) -> Cohort:

@@ -13,6 +13,7 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid, images
 from monai_geoaug.geometry.images import Image
+from monai_geoaug.io.scan import lacks_channels
 from monai_geoaug.models.tie import Tie
 
 VOUCHED = "geodesic_geometry"
@@ -28,16 +29,10 @@ class PlacementError(ValueError):
     """A scan cannot be placed in a model."""
 
 
-def _lacks_channels(image: MetaTensor) -> bool:
-    """Whether this is a volume just as it was loaded, which would pass for a picture with many channels."""
-    axis, loaded = image.meta.get("original_channel_dim", 0), image.meta.get("spatial_shape", ())
-    return (axis != axis or axis == "no_channel") and len(loaded) == 3 and tuple(loaded) == image.as_tensor().shape
-
-
 def grid_in(image: Image, dims: int | None) -> Grid:
     """The image's grid for a model of this many dimensions, or for one that takes any."""
     grid = Grid.of(image)
-    if grid.dims == 2 and isinstance(image, MetaTensor) and _lacks_channels(image):
+    if grid.dims == 2 and isinstance(image, MetaTensor) and lacks_channels(image):
         raise PlacementError(
             f"The volume of shape {tuple(image.shape)} has no channel axis yet. Add EnsureChannelFirstd after loading."
         )

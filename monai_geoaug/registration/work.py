@@ -108,7 +108,7 @@ class Work:
         if self.cache_dir is None:
             return compute(*arguments)
         key = digest(metadata.version("monai-geoaug"), torch.__version__, compute.__qualname__, arguments)
-        path = Path(self.cache_dir) / f"{key}.safetensors"
+        path = Path(self.cache_dir).expanduser() / f"{key}.safetensors"
         with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
             stored = safetensors.torch.load(path.read_bytes())
             if bytes(stored.pop("checksum").tolist()).hex() == digest(stored):

@@ -10,8 +10,9 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+from monai.transforms import LoadImage
 
-from monai_geoaug import GeodesicSubspace, RegistrationSettings, load_model
+from monai_geoaug import GeodesicSubspace, RegistrationSettings, load_model, register
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.registration import atlas
 
@@ -143,3 +144,37 @@ def test_two_ranks_share_the_work_and_its_errors(files_2d, tmp_path, monkeypatch
     assert [path.stem for path in saved] == ["0-8", "1-8"]
     assert load_model(saved[0]).fingerprint == load_model(saved[1]).fingerprint == alone.fingerprint
     assert all("broken.nii" in Path(tmp_path, f"{rank}.txt").read_text() for rank in (0, 1))
+
+
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_bad_seed_is_refused_at_once(files, seed):
+    with pytest.raises(ValueError, match="seed must be"):
+        fit(files, seed=seed)
+
+
+def test_a_cache_in_the_home_folder(files_2d, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    fit(files_2d[:2], cache_dir="~/cache")
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+
+
+def test_a_volume_without_its_channel_axis_does_not_pass_for_a_picture(files, model):
+    volumes = [LoadImage()(item["image"]) for item in files[:2]]
+    for call in (fit, lambda pair: register(*pair), model.tie_all):
+        with pytest.raises(ValueError, match="no channel axis"):
+            call(volumes)
+
+
+def test_a_scan_may_be_given_as_the_files_of_its_channels(files_2d):
+    scans = [[item["image"], item["label"]] for item in files_2d[:4]]
+    model = fit(scans[:3])
+    assert [model.tie(scan).index for scan in scans] == [0, 1, 2, -1]
+    with pytest.raises(TypeError, match="RandomState"):
+        model.sample(scans[0], np.random.default_rng(0))
+
+
+def test_contains_takes_one_scan_or_none(model, files, unseen_files, scan):
+    assert model.contains(files[0]) == model.contains(scan["image"]) == [True]
+    assert not model.contains(unseen_files[0])
+    assert model.contains([]) == []
