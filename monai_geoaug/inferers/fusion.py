@@ -43,7 +43,7 @@ class Fusion:
         )
         for part, values in probabilities(scores, self._activation):
             values = values if points is None else kernels.sample(Source(values), points)
-            self.total[part].addcmul_(values, share, value=_TIE_BREAK if self._vote else 1)
+            self.total[part].addcmul_(self._bounded(values), share, value=_TIE_BREAK if self._vote else 1)
             if self._details and self._activation is None:
                 self._squares.addcmul_(values.square().sum(0), share)
             if winner is not None and self._competing:
@@ -62,6 +62,12 @@ class Fusion:
         self._weight += share
         if self._details and weight == 1:
             self.counts.append(torch.cat(counts))
+
+    def _bounded(self, values: Tensor) -> Tensor:
+        """What a view adds to the mean. Raw scores are put on [0, 1] for a vote, which large ones would overrule."""
+        if self._activation or not self._vote:
+            return values
+        return values.sigmoid() if self._competing else values.clamp(0, 1)
 
     def _completed(self, part: int, labels: Tensor, seen: Tensor | None) -> Tensor:
         """A view's labels, with the plain prediction's where it lost sight of the scan."""

@@ -237,7 +237,7 @@ class GeodesicTTAInferer(Inferer):
 def _one_each(tie: Ties, count: int) -> list[Any]:
     if tie is None:
         return [None] * count
-    ties = [tie] if isinstance(tie, Tie) or (isinstance(tie, Tensor) and tie.ndim == 1) else list(tie)
+    ties = [tie] if isinstance(tie, Tie) or (isinstance(tie, images.Image) and tie.ndim == 1) else list(tie)
     if len(ties) != count:
         raise ValueError(f"tie= holds {len(ties)} tie(s) for a batch of {count} scan(s). Pass the batch's own.")
     return ties

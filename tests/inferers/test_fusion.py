@@ -195,3 +195,11 @@ def test_the_activation_is_required_and_checked():
         GeodesicTTAInferer()
     with pytest.raises(ValueError, match="'softmax', 'sigmoid' or None"):
         GeodesicTTAInferer(activation="relu")
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+def test_a_large_raw_score_has_only_one_vote(classes):
+    answers = iter(torch.tensor([[1e5, 0], [0, 1], [0, 1]])[:, None, :classes])
+    inferer = GeodesicTTAInferer(activation=None, num_samples=3, fusion="vote")
+    shares = inferer(phantom(0, (20, 20))["image"][None], lambda _: next(answers))
+    assert shares[0].tolist() == pytest.approx([1 / 3, 2 / 3][:classes], abs=1e-3)
