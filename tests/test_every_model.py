@@ -65,6 +65,7 @@ def check_draws(model, scans, count):
             assert np.quantile(errors, 0.999) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:.*shortened so as not to fold")
 def test_200_draws_never_fold_and_are_inverted(any_model, files, load):
     check_draws(any_model, [load(item)["image"] for item in files[:3]], 200)
 

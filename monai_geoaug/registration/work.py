@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -22,6 +24,9 @@ from monai_geoaug.io import atomic_path
 
 Result = TypeVar("Result")
 Tensors = dict[str, Tensor]
+
+_PATIENCE = datetime.timedelta(days=1)  # One rank may finish its share long before another.
+_GROUPS = itertools.count()
 
 
 def digest(*parts: Any) -> str:
@@ -48,6 +53,11 @@ def digest(*parts: Any) -> str:
     return hashed.hexdigest()
 
 
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(distributed.rendezvous("env://"))
+
+
 @contextlib.contextmanager
 def process_group(wanted: bool) -> Iterator[Any]:
     """A group of all the processes that ``torchrun`` started, for messages on the host; None outside it."""
@@ -55,10 +65,14 @@ def process_group(wanted: bool) -> Iterator[Any]:
     if not wanted or not (running or ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1)):
         yield None
         return
-    patience = datetime.timedelta(days=1)  # One rank may finish its share long before another.
     if not running:
-        distributed.init_process_group("gloo", timeout=patience)
-    group = distributed.new_group(backend="gloo", timeout=patience)
+        # Keys left in the launcher's store would mislead the next group, ours or the user's, unless each has its own.
+        store, rank, ranks = _rendezvous()
+        prefix = f"monai_geoaug/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_GROUPS)}"
+        distributed.init_process_group(
+            "gloo", store=distributed.PrefixStore(prefix, store), rank=rank, world_size=ranks, timeout=_PATIENCE
+        )
+    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     try:
         yield group
     finally:

@@ -111,7 +111,7 @@ def test_the_cache_serves_nothing_stale_or_damaged(files_2d, tmp_path):
 
 
 RANK = """
-import json, os, sys
+import json, os, sys, torch
 from monai_geoaug import GeodesicSubspace
 from monai_geoaug.registration import atlas
 
@@ -124,6 +124,9 @@ try:
     GeodesicSubspace.fit([*files[:3], "broken.nii"], max_scans=2, progress=False, seed=1)
 except ValueError as error:
     open(f"{os.environ['RANK']}.txt", "w").write(str(error))
+torch.distributed.init_process_group("gloo")  # As a training script goes on to.
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 

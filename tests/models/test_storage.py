@@ -89,3 +89,14 @@ def test_statistics_draw_targets_about_as_varied_as_the_cohorts_own():
     assert spreads[1] == pytest.approx(spreads[0], rel=0.2)
     with pytest.raises(ValueError, match="half the number of scans"):
         ShapeStatistics.of(subspace, 19)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("released/*/*.safetensors")), ids=lambda path: path.stem
+)
+def test_a_file_of_a_released_format_opens_whole(path):
+    """These files were fitted on phantoms, among them ``scan.nii.gz``. They are never written again."""
+    model, scan = load_model(path), path.with_name("scan.nii.gz")
+    assert storage.checksum(model.kind, model.state()) == storage.read(path)[2]
+    assert model.tie(scan).index == (-1 if path.stem in ("random", "statistics") else 0)
+    assert model.sample(scan, np.random.RandomState(0), t_range=(1, 1)).displacement().abs().max() > 1

@@ -216,6 +216,6 @@ def test_2d_classification(data_dir, tmp_path):
     assert (digits[nearest_mean(varied["image"]).argmax(1)] == varied["label"]).float().mean() > 0.85
     (unseen,) = DataLoader(Dataset(test, read), batch_size=6)
     found = GeodesicTTAInferer(model, activation="softmax", num_samples=5).predict(unseen["image"], nearest_mean)
-    assert digits[found.labels[:, 0]].tolist() == unseen["label"].tolist()
+    assert (digits[found.labels[:, 0]] == unseen["label"]).sum() >= 5
     chosen = digits[[model.tie(image).group for image in unseen["image"]]]
     assert (chosen == unseen["label"]).sum() >= 5

@@ -1,5 +1,6 @@
 """A scan is tied to its model, or the call fails and says what to do."""
 
+import inspect
 import shutil
 from pathlib import Path
 
@@ -141,6 +142,8 @@ def test_overwritten_affine_is_refused(scan, model):
 @pytest.mark.parametrize("track_meta", [False, True])
 @pytest.mark.parametrize("name", ["random_model", "model"])
 def test_disk_cache_hit_equals_its_miss(files, load, tmp_path, name, track_meta, request):
+    if track_meta and "track_meta" not in inspect.signature(PersistentDataset).parameters:
+        pytest.skip("needs MONAI 1.6")
     model = request.getfixturevalue(name)
     steps = [*load.transforms, mt.Spacingd(KEYS, 3.3, mode=("bilinear", "nearest")), GeodesicAlignd(KEYS, model)]
     pipeline = mt.Compose([*steps, deform(model=model, rotate_range=0.2)])
