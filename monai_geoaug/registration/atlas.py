@@ -16,7 +16,7 @@ from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
-from monai_geoaug.registration.similarity import correlation, local_correlation
+from monai_geoaug.registration.similarity import correlation, local_correlation, missing_structure
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.work import Tensors
 
@@ -108,7 +108,9 @@ class Atlas:
         ]
         images, weights, warped, in_view = map(torch.stack, zip(*pairs, strict=True))
         weights *= in_view
-        return -local_correlation(images, weights, _SCORE_WINDOW)(warped).cpu()
+        # Correlation passes over what is flat in the scan, so a bare outline would do for a whole head.
+        shown = 1 - missing_structure(images, warped, weights, _SCORE_WINDOW)
+        return -(local_correlation(images, weights, _SCORE_WINDOW)(warped) * shown**2).cpu()
 
     def likeness(self, scan: Subject, found: Tensors) -> float:
         """How much of a whole scan the template explains once aligned or matched, to compare it with another.

@@ -16,6 +16,7 @@ Loss = Callable[[Tensor], Tensor]
 """From (batch, *spatial) images to (batch,) values, lower for a better match."""
 
 _FLAT = 1e-4  # The variance of noise: a window with much less than this has no say.
+_NEARLY_FLAT, _CLEAR = 2 * _FLAT, 20 * _FLAT
 _BINS = 32
 _SQUARES_WEIGHT = 4.0  # Makes a step gain about as much as in the other measures, so that one regularity suits all.
 
@@ -31,8 +32,8 @@ def correlation(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
     return _mean(left * right, weight) / (_mean(left**2, weight) * _mean(right**2, weight)).sqrt().clamp(min=1e-9)
 
 
-def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
-    """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the still image has structure.
+def _in_windows(still: Tensor, weight: Tensor, window: float) -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
+    """The windows' matrices, then each window's inverse mass, mean, variance, and mass as far as it has structure.
 
     Windows overlap so much that one in every ``1.5 * window`` voxels along an axis is enough.
     """
@@ -41,7 +42,18 @@ def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
     scale = 1 / mass.clamp(min=1e-3)
     mean = total * scale
     variance = (squares * scale - mean**2).clamp(min=0) + _FLAT
-    say = mass * (1 - _FLAT / variance)
+    return matrices, scale, mean, variance, mass * (1 - _FLAT / variance)
+
+
+def missing_structure(still: Tensor, warped: Tensor, weight: Tensor, window: float) -> Tensor:
+    """For each of a batch, the share of the warped image's clear structure that lies where the still one is flat."""
+    (*_, own, _), (*_, expected, say) = (_in_windows(image, weight, window) for image in (still, warped))
+    return _mean(own < _NEARLY_FLAT, say * (expected > _CLEAR))
+
+
+def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
+    """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the still image has structure."""
+    matrices, scale, mean, variance, say = _in_windows(still, weight, window)
     say = -say * variance.rsqrt() / say.sum(tuple(range(1, say.ndim)), keepdim=True).clamp(min=1e-6)
 
     def loss(warped: Tensor) -> Tensor:

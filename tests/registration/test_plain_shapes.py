@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from monai.data import MetaTensor
 
-from monai_geoaug import GeodesicSubspace
+from monai_geoaug import GeodesicSubspace, PlacementError, load_model
 
 
 def solid(seed, size, *, order=2, core=False, radius=0.3, noise=0.0):
@@ -29,6 +30,13 @@ def test_outlines_are_matched_on_a_constant_background(order, core):
 
 
 def test_a_small_structure_amid_noise_is_placed_despite_low_scores():
-    images = [solid(n + 2, 32, radius=0.12, noise=0.1)[0].roll((n, -n, 2 * n), (1, 2, 3)) for n in range(-2, 3)]
-    model = GeodesicSubspace.fit(images[:4], progress=False)
-    assert model.tie(images[4]).score < 0.2
+    images = [solid(seed, 48, radius=0.15, noise=0.1)[0] for seed in range(4)]
+    model = GeodesicSubspace.fit(images[:3], template=solid(4, 48, radius=0.15, noise=0.1)[0], progress=False)
+    assert model.tie(images[3]).score < 0.2
+
+
+@pytest.mark.parametrize("core", [False, True])
+def test_an_outline_alone_is_no_head(core):
+    image = MetaTensor(solid(0, 48, core=core)[0], torch.diag(torch.tensor([5.0, 5, 5, 1])))
+    with pytest.raises(PlacementError, match="other anatomy"):
+        load_model("brain-t1").tie(image)
