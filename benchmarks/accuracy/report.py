@@ -34,7 +34,7 @@ def _row(results: Results, cell: Cell, best: Cell) -> list[str]:
     gain, upper = _paired(results, cell, best), study.upper_bound(cell.data)
     room = _paired(results, upper, best)[: len(gain)].mean() if upper in results else 0
     # Where nearly all scans are labelled, the room is noise.
-    closed = f"{gain.mean() / room:.0%}" if room > 0.5 else ""
+    closed = f"{gain.mean() / room:.0%}" if room > 0.5 and gain.mean() > 0 else ""
     return [
         str(len(results[cell])),
         _spread(results[cell]),

@@ -39,7 +39,7 @@ _AFFINE: dict[str, dict[str, Any]] = {HIPPOCAMPUS: {"affine": 1.7, "prob": 0.8},
 _FIELDS: dict[tuple[str, str], dict[str, Any]] = {
     (HIPPOCAMPUS, "elastic"): {"sigma": (4, 6), "magnitude": (100, 300)},
     (HIPPOCAMPUS, "bspline"): {"strength": 1.5},
-    (BRAIN, "elastic"): {"sigma": (4, 6), "magnitude": (50, 150)},
+    (BRAIN, "elastic"): {"sigma": (5, 7), "magnitude": (100, 300)},
     (BRAIN, "bspline"): {"strength": 2.5},
 }
 _ALL_SCANS = {HIPPOCAMPUS: 140, BRAIN: 20}
