@@ -84,12 +84,12 @@ def ventricles() -> None:
     )
     for scan in map(load, files("ixi-head", "test")):
         tie = model.tie(scan["image"])
-        draws = [model.sample(scan["image"], rng, tie=tie) for _ in range(40)]
+        draws = [model.sample(scan["image"], rng, tie=tie) for _ in range(200)]
         drawn = np.array([log_volume(draw(scan["label"], "label")) for draw in draws])
         least = min(float(draw.jacobian_determinant().min()) for draw in draws)
         rows.append([least, np.exp(drawn).std() / np.exp(real).std(), drawn.std() / real.std()])
     header = (
-        "40 draws on each of 9 heads",
+        "200 draws on each of 9 heads",
         "Least Jacobian",
         "Spread of ventricle volume / cohort's",
         "The same, of its logarithm",

@@ -126,7 +126,7 @@ class FittedModel(Model):
         if self.fitted.preprocessed and not cohort.preprocessed:
             raise ValueError("This model was fitted on preprocessed scans. Pass the same transform= to subset().")
         options = {**asdict(self.fitted.options), "settings": self.fitted.options.settings}
-        return self._refit(data, transform=transform or self._transform, **options, **arguments)
+        return self._refit(data, transform=transform or self._transform, **{**options, **arguments})
 
     @functools.cached_property
     def _ties(self) -> dict[int, Tie]:
