@@ -87,6 +87,11 @@ def test_maps(shape, kind, inverted):
     torch.testing.assert_close(cpu.warp(mapping, shape, sources), plain.warp(mapping, shape, sources), **tolerance)
 
 
+def test_planes_larger_than_a_slab():
+    mapping, shape = mapping_for(3, "parallel"), (3, 230, 170)
+    torch.testing.assert_close(cpu.locate(mapping, shape), plain.locate(mapping, shape), atol=1e-3, rtol=0)
+
+
 def test_threads_do_not_change_the_result():
     mapping, sources, threads = mapping_for(3, "parallel"), [Source(noise(1, 30, 30, 30))], torch.get_num_threads()
     try:

@@ -97,15 +97,21 @@ def sweep(mapping: LatticeMap, shape: Sequence[int], visitors: Sequence[Callable
     locate_rows, rows, width = _row_locator(mapping, solid), solid[0] * solid[1], solid[2]
     slab = max(1, _SLAB_VOXELS // width)
 
-    def work(firsts: Iterator[int]) -> None:
+    # A plane too large for the cache is cut into bands, each followed through all planes while its input is at hand.
+    stride = solid[1] if solid[1] > slab else rows
+    jobs = [
+        (first + band, min(slab, stride - band)) for band in range(0, stride, slab) for first in range(0, rows, stride)
+    ]
+
+    def work(numbers: Iterator[int]) -> None:
         buffer = np.empty(3 * slab * width, np.float32)
-        for first in firsts:
-            points = buffer[: 3 * min(slab, rows - first) * width].reshape(3, -1)
+        for first, count in map(jobs.__getitem__, numbers):
+            points = buffer[: 3 * count * width].reshape(3, -1)
             locate_rows(first, points)
             for visit in visitors:
                 visit(points[-len(shape) :], first * width)
 
-    threads.share(work, range(0, rows, slab))
+    threads.share(work, range(len(jobs)))
 
 
 def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
