@@ -13,6 +13,10 @@ from monai_geoaug.io.phantoms import write_phantoms
 KEYS = ["image", "label"]
 SHAPE = (30, 34, 26)
 
+# Sums round by the thread count, and tests compare fits with those of one-thread workers.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 def pytest_ignore_collect(collection_path, config):
     """``-m cuda`` imports only files with such tests, since others need readers that a GPU machine may lack."""

@@ -21,7 +21,7 @@ from monai_geoaug.registration.volume import Subject, Volume
 
 # Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
 # registration mostly ends far from the template's size; a picture may be framed or written at any.
-_LEAST_SHARES = {2: ((4.0, 0.5),), 3: ((1.4, 0.5), (2.5, 0.72))}
+_LEAST_SHARES = {2: ((4.0, 0.3),), 3: ((1.4, 0.5), (2.5, 0.72))}
 _LEAST_SCORE = 0.03  # Low, because a small structure amid noise scores little however well it is registered.
 
 
