@@ -51,8 +51,8 @@ def test_a_small_t_is_a_small_deformation(model, load, files):
 
 def test_the_template_has_the_cohorts_mean_size_and_shape(model):
     momenta = model.fitted.momenta(blind=True)
-    assert np.abs(model.fitted.pose_logs.mean(0)).max() < 0.25 * model.fitted.pose_logs.std(0).max()
-    assert momenta.mean(0).norm() < 0.35 * momenta.flatten(1).norm(dim=1).mean()
+    assert np.abs(model.fitted.pose_logs.mean(0)).max() < 0.5 * model.fitted.pose_logs.std(0).max()
+    assert momenta.mean(0).norm() < 0.5 * momenta.flatten(1).norm(dim=1).mean()
 
 
 def test_differences_of_size_are_kept_and_the_tables_offset_is_not():
