@@ -5,11 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
+import safetensors.numpy
 from torch import Tensor
 
 from monai_geoaug.io import atomic_path
@@ -35,10 +34,13 @@ def checksum(kind: str, state: State) -> str:
 
 def write(path: str | os.PathLike[str], kind: str, state: State) -> None:
     header = {"format_version": FORMAT_VERSION, "kind": kind, "config": state.config, "checksum": checksum(kind, state)}
-    tensors = {name: tensor.contiguous().clone() for name, tensor in state.tensors.items()}
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    # Straight from the model's own memory to the file, so that saving holds no copy of it.
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in state.tensors.items()}
     with atomic_path(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(tensors, {_KEY: json.dumps(header, sort_keys=True)}))
+        try:
+            safetensors.numpy.save_file(arrays, temporary, {_KEY: json.dumps(header, sort_keys=True)})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}.") from error
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, State, str]:

@@ -44,8 +44,9 @@ def test_a_kill_during_save_leaves_the_old_model(tmp_path, monkeypatch, saved, m
     monkeypatch.chdir(tmp_path)
     model_2d.save("model.safetensors")
     killed(
+        "import safetensors.numpy\n"
         "from monai_geoaug import load_model\n"
-        "halting(pathlib.Path, 'write_bytes', 0, [0])\n"
+        "halting(safetensors.numpy, 'save_file', 1, [0])\n"
         "load_model(sys.argv[1]).save('model.safetensors')",
         saved,
     )

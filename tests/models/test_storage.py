@@ -29,6 +29,13 @@ def test_a_file_holds_no_name_and_may_be_replaced_once_loaded(saved, model, file
     assert loaded.contains(files) == [True] * len(files)
 
 
+def test_saving_in_the_home_folder_makes_nothing_elsewhere(random_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    random_model.save("~/models/random.safetensors")
+    assert [path.name for path in tmp_path.iterdir()] == ["models"]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
