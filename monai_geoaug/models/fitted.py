@@ -23,11 +23,11 @@ from monai_geoaug.models.fitting import cohort_of, with_maps
 from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.tie import Tie
-from monai_geoaug.registration.atlas import Atlas, joined
+from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors
+from monai_geoaug.registration.work import Tensors, joined
 
 Self = TypeVar("Self", bound="FittedModel")
 

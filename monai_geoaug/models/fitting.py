@@ -18,12 +18,12 @@ from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.models import placement
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.route import return_maps
-from monai_geoaug.registration.atlas import Atlas, joined
+from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.template import atlas_around, build_atlas, miniature, with_labels
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors, Work, process_group
+from monai_geoaug.registration.work import Tensors, Work, joined, process_group, put
 
 _TEMPLATE_SCANS = {2: 64, 3: 24}
 _VOTERS = 24
@@ -115,18 +115,18 @@ class Fitter:
         # One lattice shape for all, so that the ties of different classes can be collated.
         shape = np.median([atlas.space.lattice.shape for atlas in atlases], 0).astype(int).tolist()
         atlases = [replace(a, space=replace(a.space, lattice=a.template.grid.resized(shape))) for a in atlases]
-        placed = [self._place_all(atlas, own) for atlas, own in zip(atlases, members, strict=True)]
-        order = np.argsort(np.concatenate(members))
-        scans = {name: rows[order] for name, rows in joined([rows for rows, _ in placed]).items()}
-        identities = [names for _, found in placed for names in found]
-        scans["groups"] = torch.tensor([n for n, own in enumerate(members) for _ in own])[order]
+        scans: Tensors = {"groups": torch.tensor([groups.index(self.cohort.group(n)) for n in range(len(self.cohort))])}
+        identities: dict[int, list[str]] = {}
+        for atlas, own in zip(atlases, members, strict=True):
+            identities |= self._place_all(atlas, own, scans)
+            self._guide_all(atlas, own, scans)
         channels = scans.pop("channels").unique().tolist()
         fit = Fit(
             options=self.options,
             groups=groups,
             atlases=[atlas.to("cpu") for atlas in atlases],
             scans=scans,
-            identities=[identities[n] for n in order],
+            identities=[identities[n] for n in range(len(self.cohort))],
             label_identities=[self.cohort.label_identity(n) for n in range(len(self.cohort))],
             typical_scores=[float(scans["scores"][own].quantile(0.5)) for own in members],
             channels=channels[0] if len(channels) == 1 else None,
@@ -158,37 +158,37 @@ class Fitter:
         channel = self.options.channel if len(scan.image) > 1 else None
         return atlas_around(subject_of(scan, channel, self.device), self.options.settings)
 
-    def _place_all(self, atlas: Atlas, members: Sequence[int]) -> tuple[Tensors, list[list[str]]]:
+    def _place_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> dict[int, list[str]]:
+        """Register these scans into their rows of the cohort's table, and return the fingerprints of each."""
+
         def task(at: Sequence[int]) -> tuple[Tensors, list[list[str]]]:
             scans = [self.scan(n) for n in at]
             found = self.work.cached(_place, atlas, [self.subject(scan) for scan in scans])
+            found |= joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])
             found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
-            return {**found, **joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])}, [
-                list(scan.identities) for scan in scans
-            ]
+            return found, [list(scan.identities) for scan in scans]
 
-        batches = self.work.map("Registering", task, members, atlas.batch)
-        rows, identities = joined([rows for rows, _ in batches]), [names for _, found in batches for names in found]
-        del batches
-        labelled = np.flatnonzero(rows["has_labels"].numpy()).tolist()
-        rows["blind_momenta"] = rows["momenta"].clone()
-        if len(labelled) > 1 and self.options.settings.label_weight:
-            self._guide_all(atlas, members, labelled, rows)
-        return rows, identities
+        identities: dict[int, list[str]] = {}
+        for at, (found, names) in self.work.map("Registering", task, members, atlas.batch):
+            put(table, len(self.cohort), at, {**found, "blind_momenta": found["momenta"]})
+            identities.update(zip(at, names, strict=True))
+        return identities
 
-    def _guide_all(self, atlas: Atlas, members: Sequence[int], labelled: Sequence[int], rows: Tensors) -> None:
-        """Refine the rows of the labelled scans, guided by the labels that they agree on."""
-        voters = ((self.subject(self.scan(members[n]), labels=True).label, n) for n in labelled[:_VOTERS])
-        atlas = with_labels(atlas, ((label, rows["poses"][n], rows["momenta"][n]) for label, n in voters if label))
+    def _guide_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> None:
+        """Refine the rows of those of these scans that have labels, guided by the labels that they agree on."""
+        labelled, poses, momenta = [n for n in members if table["has_labels"][n]], table["poses"], table["momenta"]
+        if len(labelled) < 2 or not self.options.settings.label_weight:
+            return
+        voters = ((self.subject(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
+        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in voters if label))
         anatomy = atlas.template.label.values.unique().tolist() if atlas.template.label else []
 
         def task(at: Sequence[int]) -> Tensors:
-            subjects = [self.subject(self.scan(members[n]), labels=True, anatomy=anatomy) for n in at]
-            return self.work.cached(_guide, atlas, subjects, rows["poses"][list(at)], rows["momenta"][list(at)])
+            subjects = [self.subject(self.scan(n), labels=True, anatomy=anatomy) for n in at]
+            return self.work.cached(_guide, atlas, subjects, poses[list(at)], momenta[list(at)])
 
-        found = joined(self.work.map("Following labels", task, labelled, atlas.batch))
-        for name in ("momenta", "maps"):
-            rows[name][list(labelled)] = found[name]
+        for at, found in self.work.map("Following labels", task, labelled, atlas.batch):
+            put(table, len(self.cohort), at, {name: found[name] for name in ("momenta", "maps")})
 
     def _targets(self, fit: Fit, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
         """Which scans are fit to be targets. The others are reported."""

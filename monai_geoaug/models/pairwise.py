@@ -12,7 +12,7 @@ from torch import Tensor
 from monai_geoaug.geometry import affine
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitting import Fitter
-from monai_geoaug.registration.atlas import Atlas, in_frame, joined
+from monai_geoaug.registration.atlas import Atlas, in_frame
 from monai_geoaug.registration.lddmm import match
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors
@@ -62,5 +62,5 @@ def paired(fitter: Fitter, fit: Fit) -> Fit:
         found = momenta_towards(fitter, fit.atlases[groups[index]], subject(index), poses[index], partners, slots(fit))
         return {f"pair_{name}": rows[None] for name, rows in found.items()}
 
-    pairs = joined(fitter.work.map("Registering pairs", task, range(len(groups)), 1))
+    pairs = fitter.work.table("Registering pairs", task, len(groups), 1)
     return replace(fit, scans={**{name: rows for name, rows in fit.scans.items() if name != "maps"}, **pairs})

@@ -133,7 +133,3 @@ class Atlas:
 def in_frame(scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
     """The scans with their poses undone."""
     return [scan.transformed(np.linalg.inv(pose)) for scan, pose in zip(scans, poses.numpy(), strict=True)]
-
-
-def joined(batches: Sequence[Tensors]) -> Tensors:
-    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}

@@ -12,7 +12,7 @@ from torch import Tensor
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.geometry.grid import about, moved
 from monai_geoaug.kernels import LatticeMap
-from monai_geoaug.registration.atlas import Atlas, joined
+from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.work import Tensors, Work
@@ -26,9 +26,12 @@ _POOR_REFERENCE = 0.4
 
 def miniature(scan: Subject) -> Subject:
     """A scan with no more detail than a template can hold, and without labels."""
-    spacing = scan.anatomy.size / _MOST_VOXELS[scan.grid.dims]
-    image = scan.image.shrunk(spacing)
-    return Subject(Volume(image.values, image.grid))
+    return _uncached(Subject(scan.image.shrunk(scan.anatomy.size / _MOST_VOXELS[scan.grid.dims])))
+
+
+def _uncached(scan: Subject) -> Subject:
+    """The scan, sharing only its voxels. Coarser versions made of it go when it goes, and do not pile up."""
+    return replace(scan, image=Volume(scan.image.values, scan.grid))
 
 
 def _upright(low: np.ndarray, high: np.ndarray, spacing: float) -> Grid:
@@ -74,18 +77,18 @@ def atlas_around(scan: Subject, settings: RegistrationSettings) -> Atlas:
     return atlas_of(_average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan]))), settings)
 
 
-def _align_all(atlas: Atlas, scans: Sequence[Subject], work: Work, title: str, poses: Tensor | None = None) -> Tensors:
+def _align_all(atlas: Atlas, scans: Sequence[Subject], work: Work) -> Tensors:
     def task(at: Sequence[int]) -> Tensors:
-        return work.cached(Atlas.align, atlas, [scans[n] for n in at], None if poses is None else poses[list(at)])
+        return work.cached(Atlas.align, atlas, [_uncached(scans[n]) for n in at])
 
-    return joined(work.map(title, task, range(len(scans)), atlas.batch))
+    return work.table("Aligning", task, len(scans), atlas.batch)
 
 
 def _first_alignment(scans: Sequence[Subject], settings: RegistrationSettings, work: Work) -> Tensors:
     """All scans aligned to one that covers much of the anatomy, or to another if that one is unlike the rest."""
     by_size, tried = np.argsort([scan.anatomy.size for scan in scans], kind="stable"), []
     for reference in dict.fromkeys(by_size[np.rint(np.array([0.75, 0.5, 0.25]) * (len(scans) - 1)).astype(int)]):
-        found = _align_all(atlas_around(scans[reference], settings), scans, work, "Aligning")
+        found = _align_all(atlas_around(scans[reference], settings), scans, work)
         tried.append((float(np.median(np.delete(found["scores"].numpy(), reference))), found))
         if tried[-1][0] > _POOR_REFERENCE:
             break
@@ -121,9 +124,9 @@ def _refined(atlas: Atlas, scans: Sequence[Subject], poses: Tensor) -> Tensors:
 
 def _sharpened(atlas: Atlas, scans: Sequence[Subject], poses: Tensor, work: Work, title: str) -> tuple[Atlas, Tensor]:
     def task(at: Sequence[int]) -> Tensors:
-        return work.cached(_refined, atlas, [scans[n] for n in at], poses[list(at)])
+        return work.cached(_refined, atlas, [_uncached(scans[n]) for n in at], poses[list(at)])
 
-    found, grid = joined(work.map(title, task, range(len(scans)), atlas.batch)), atlas.template.grid
+    found, grid = work.table(title, task, len(scans), atlas.batch), atlas.template.grid
     poses, momenta = _centred(found["poses"], grid.centre), found["momenta"] - found["momenta"].mean(0)
     pulls = (atlas.onto_template(pose, momentum) for pose, momentum in zip(poses, momenta, strict=True))
     return replace(atlas, template=_average(scans, poses, grid, pulls)), poses
@@ -137,7 +140,13 @@ def with_labels(atlas: Atlas, labels: Iterable[tuple[Volume, Tensor, Tensor]]) -
     grid, votes = atlas.template.grid, []
     for n, (label, pose, momentum) in enumerate(labels):
         classes, in_view = label.onto(grid, atlas.onto_template(pose, momentum), "label")
-        votes.append(torch.where(in_view, classes, -1 - n))
-    winner = torch.stack(votes).mode(0).values
-    winner *= (winner > 0) & ((torch.stack(votes) == winner).sum(0) > 1)
-    return replace(atlas, template=replace(atlas.template, label=Volume(winner, grid)))
+        votes.append(torch.where(in_view, classes[0], -1 - n))
+    # Plane by plane, since counting takes several times the memory of the votes.
+    winner = torch.stack([_agreed(torch.stack(planes)) for planes in zip(*votes, strict=True)])
+    return replace(atlas, template=replace(atlas.template, label=Volume(winner[None], grid)))
+
+
+def _agreed(votes: Tensor) -> Tensor:
+    """The commonest of (voters, ...) classes where at least two chose it, or else the background."""
+    winner = votes.mode(0).values
+    return winner * ((winner > 0) & ((votes == winner).sum(0) > 1))

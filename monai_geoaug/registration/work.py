@@ -27,6 +27,23 @@ Tensors = dict[str, Tensor]
 
 _PATIENCE = datetime.timedelta(days=1)  # One rank may finish its share long before another.
 _GROUPS = itertools.count()
+# Batches that each process runs between exchanges: enough to even out their speeds, and few enough to hold.
+_TURN = 16
+
+
+def joined(batches: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def put(table: Tensors, length: int, rows: Sequence[int], found: Tensors) -> None:
+    """Copy a batch into these rows of a table, whose tensors are made at their full length when first seen.
+
+    Batches kept for joining would be held twice, and the heap would keep their space once they were freed.
+    """
+    for name, values in found.items():
+        if name not in table:
+            table[name] = values.new_empty(length, *values.shape[1:])
+        table[name][list(rows)] = values
 
 
 def digest(*parts: Any) -> str:
@@ -91,31 +108,46 @@ class Work:
     def rank(self) -> int:
         return 0 if self.group is None else distributed.get_rank(self.group)
 
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else distributed.get_world_size(self.group)
+
     def map(
         self, title: str, task: Callable[[Sequence[int]], Result], items: Sequence[int], batch: int
-    ) -> list[Result]:
-        """``task`` of each batch of items, in order. Every process takes a share, and gets all the results."""
+    ) -> Iterator[tuple[Sequence[int], Result]]:
+        """Each batch of items with its ``task``, in order. Every process takes a share, and gets all the results."""
         batches = [items[at : at + batch] for at in range(0, len(items), batch)]
-        ranks = 1 if self.group is None else distributed.get_world_size(self.group)
-        own, results = batches[self.rank :: ranks], []
-        failure = None
-        with tqdm(desc=title, total=sum(map(len, own)), unit="scan", disable=not self.progress or self.rank > 0) as bar:
-            try:
-                for members in own:
-                    results.append(task(members))
-                    bar.update(len(members))
-            except Exception as error:
-                if ranks == 1:
-                    raise
-                failure = error  # The others would wait for this process for ever.
-        if ranks == 1:
-            return results
-        shares: list[Any] = [None] * ranks
+        total, step = sum(map(len, batches[self.rank :: self.ranks])), _TURN * self.ranks
+        with tqdm(desc=title, total=total, unit="scan", disable=not self.progress or self.rank > 0) as bar:
+
+            def counted(members: Sequence[int]) -> Result:
+                result = task(members)
+                bar.update(len(members))
+                return result
+
+            for turn in (batches[at : at + step] for at in range(0, len(batches), step)):
+                results = map(counted, turn) if self.ranks == 1 else self._shared(counted, turn)
+                yield from zip(turn, results, strict=True)
+
+    def _shared(self, task: Callable[[Sequence[int]], Result], batches: Sequence[Sequence[int]]) -> list[Result]:
+        results, failure = [], None
+        try:
+            results = [task(members) for members in batches[self.rank :: self.ranks]]
+        except Exception as error:
+            failure = error  # The others would wait for this process for ever.
+        shares: list[Any] = [None] * self.ranks
         distributed.all_gather_object(shares, (failure, results), self.group)
         for reported in (failure, *(share[0] for share in shares)):
             if reported:
                 raise reported
-        return [shares[n % ranks][1][n // ranks] for n in range(len(batches))]
+        return [shares[n % self.ranks][1][n // self.ranks] for n in range(len(batches))]
+
+    def table(self, title: str, task: Callable[[Sequence[int]], Tensors], length: int, batch: int) -> Tensors:
+        """Tensors of ``length`` rows, from a ``task`` that gives any batch of those rows."""
+        table: Tensors = {}
+        for rows, found in self.map(title, task, range(length), batch):
+            put(table, length, rows, found)
+        return table
 
     def cached(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
         """``compute(*arguments)``, from the cache if these very voxels and settings have been seen before."""
@@ -129,7 +161,6 @@ class Work:
                 return stored
         result = {name: tensor.contiguous() for name, tensor in compute(*arguments).items()}
         checksum = torch.tensor(list(bytes.fromhex(digest(result))), dtype=torch.uint8)
-        path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as temporary:
             temporary.write_bytes(safetensors.torch.save({**result, "checksum": checksum}))
         return result

@@ -5,15 +5,18 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
+import torch
 from monai.transforms import LoadImage
 
 from monai_geoaug import GeodesicSubspace, RegistrationSettings, load_model, register
 from monai_geoaug.io import Cohort, Scan
+from monai_geoaug.models import fitting
 from monai_geoaug.registration import atlas
 
 
@@ -71,6 +74,35 @@ def test_progress_is_shown_and_few_scans_are_held(files, capsys, monkeypatch):
     assert max(held) - held[0] <= 2
 
 
+@pytest.mark.parametrize("class_key", [None, "site"])
+def test_results_go_straight_into_the_model(files_2d, monkeypatch, class_key):
+    """No batch's maps outlive the next batch, and the cohort's maps are allocated once."""
+    made, alive, with_maps = [], [], fitting.with_maps
+
+    def watched(*arguments):
+        alive.append(sum(maps() is not None for maps in made))
+        found = with_maps(*arguments)
+        made.append(weakref.ref(found["maps"]))
+        return found
+
+    class Allocations(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            if type(result) is torch.Tensor and result.ndim == 5 and len(result) >= 3:
+                tables.append(result)
+            return result
+
+    tables = []
+    monkeypatch.setattr(fitting, "with_maps", watched)
+    monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
+    data = [{**item, "site": n % 2} for n, item in enumerate(files_2d[:6])]
+    with Allocations():
+        maps = fit(data, class_key=class_key, settings=RegistrationSettings(evaluations=(2, 2))).fitted.scans["maps"]
+    assert len(made) == 2 * len(data)
+    assert max(alive) <= 1
+    assert {table.data_ptr() for table in tables if table.shape[1:] == maps.shape[1:]} == {maps.data_ptr()}
+
+
 def test_an_interrupted_fit_resumes_to_the_same_model(files, tmp_path, monkeypatch):
     monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
     calls, match, limit = [], atlas.match, [None]
@@ -113,11 +145,11 @@ def test_the_cache_serves_nothing_stale_or_damaged(files_2d, tmp_path):
 RANK = """
 import json, os, sys, torch
 from monai_geoaug import GeodesicSubspace
-from monai_geoaug.registration import atlas
+from monai_geoaug.registration import atlas, work
 
 calls, match = [], atlas.match
 atlas.match = lambda *arguments: calls.append(1) or match(*arguments)
-atlas._BATCH_VOXELS = 1
+atlas._BATCH_VOXELS = work._TURN = 1
 files = json.loads(sys.argv[1])
 GeodesicSubspace.fit(files, progress=False).save(f"{os.environ['RANK']}-{len(calls)}.safetensors")
 try:

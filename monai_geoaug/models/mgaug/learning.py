@@ -14,7 +14,6 @@ from monai_geoaug.models.mgaug.settings import TrainingSettings
 from monai_geoaug.models.mgaug.shapes import levers
 from monai_geoaug.models.mgaug.start import warm_start
 from monai_geoaug.models.mgaug.training import train
-from monai_geoaug.registration.atlas import joined
 from monai_geoaug.registration.work import Tensors
 
 
@@ -30,11 +29,12 @@ def learn(fitter: Fitter, fit: Fit, group: int, num_modes: int | None, settings:
     likelihood = Likelihood(atlas)
 
     def task(at: Sequence[int]) -> Tensors:
-        subjects = [fitter.subject(fitter.scan(n)) for n in at]
-        scans = likelihood.observe(subjects, fit.scans["poses"][list(at)], fit.momenta(blind=True)[list(at)])
+        members = [rows[n] for n in at]
+        subjects = [fitter.subject(fitter.scan(n)) for n in members]
+        scans = likelihood.observe(subjects, fit.scans["poses"][members], fit.momenta(blind=True)[members])
         return {name: values.cpu() for name, values in {**scans, "forces": likelihood.forces(scans)}.items()}
 
-    scans, seed = joined(fitter.work.map("Encoding", task, rows, atlas.batch)), [fit.options.seed, group]
+    scans, seed = fitter.work.table("Encoding", task, len(rows), atlas.batch), [fit.options.seed, group]
     shapes, rng = scans["shapes"], np.random.default_rng(seed)
     start = warm_start(shapes, scans.pop("forces"), levers(atlas.space), num_modes, settings, rng)
     network = train(start, likelihood, scans, settings, seed, fitter.work)

@@ -59,8 +59,8 @@ class _Run:
     """One network in training. A step's batch and noise depend on its number alone, so a checkpoint needs no seed."""
 
     def __init__(self, loss: Loss, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], work: Work) -> None:
-        self.loss, self.scans, self.settings, self.seed, self.rank = loss, scans, settings, seed, work.rank
-        self.ranks = 1 if work.group is None else distributed.get_world_size(work.group)
+        self.loss, self.scans, self.settings, self.seed = loss, scans, settings, seed
+        self.rank, self.ranks = work.rank, work.ranks
         self.module: nn.Module = loss if work.group is None else DistributedDataParallel(loss, process_group=work.group)
         self.parameters = dict(loss.network.named_parameters())
         self.optimiser = adam(self.parameters.values(), settings.learning_rate)

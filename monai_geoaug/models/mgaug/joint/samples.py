@@ -16,10 +16,9 @@ from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
 from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.tie import Tie
-from monai_geoaug.registration.atlas import joined
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Volume
-from monai_geoaug.registration.work import Tensors
+from monai_geoaug.registration.work import Tensors, joined
 
 Task = Literal["classification", "segmentation"]
 
