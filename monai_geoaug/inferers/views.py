@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug import kernels
@@ -18,15 +17,13 @@ from monai_geoaug.models.base import Placed
 def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Placed:
     """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
     if tie is None:
-        tie = model.tie(image, device=image.device, blind=True)
-        placed = model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
+        placed = model.tie_and_place(image, device=image.device, blind=True)
     else:
         placed = model.place(image, tie)
-    placed.confirm()
+        placed.confirm()
     if not placed.tie.labelled:
         return placed
-    values = images.in_dims(images.voxels(image), placed.grid)
-    located = MetaTensor(values, meta={"affine": torch.tensor(placed.grid.voxel_to_world), placement.VOUCHED: True})
+    located = placement.vouched(images.in_dims(images.voxels(image), placed.grid), placed.grid)
     return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
 
 

@@ -40,8 +40,7 @@ class Donor(NamedTuple):
 def _tie(model: FittedModel, scan: Scan, device: torch.device | None) -> Tie:
     index = model.fitted.find(scan.identities)
     if index is None:
-        meta = {"affine": torch.tensor(scan.grid.voxel_to_world)}
-        image = MetaTensor(scan.image, meta={**meta, placement.VOUCHED: True} if scan.has_geometry else meta)
+        image = placement.vouched(scan.image, scan.grid) if scan.has_geometry else MetaTensor(scan.image)
         return model.tie(image, device=device)
     tie = model.member(index)
     if index in model.fitted.outliers(tie.group):

@@ -9,7 +9,6 @@ import os
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -154,11 +153,23 @@ class Model(ABC):
             found, grid, [] if points is None else [(points, functools.partial(placement.check_signature, found))]
         )
 
-    def seen_as(self, image: Image, tie: Tie) -> Tie:
-        """A scan's tie, with the grid and the signature that the scan has in this image of it."""
+    def tie_and_place(
+        self, image: Image, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
+    ) -> Placed:
+        """``tie``, together with the image's grid. The checks have passed."""
+        return self._recognised(image, scan_id, blind) or self._place_own(
+            image, self.tie(image, scan_id=scan_id, group=group, device=device, blind=blind)
+        )
+
+    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Placed | None:
+        """``tie_and_place`` for a scan that was in the fit and needs no registration."""
+        return None
+
+    def _place_own(self, image: Image, tie: Tie) -> Placed:
+        """Place the scan that a tie was made from. An affine that gives the tie's own grid needs no other proof."""
         placed = self.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
         placed.confirm()
-        return replace(tie, view=placed.grid, signature=placement.standardised(placement.signature(image, placed.grid)))
+        return placed
 
     def draw(
         self,

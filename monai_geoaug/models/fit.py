@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,14 @@ class FitOptions:
     seed: int = 0
     settings: RegistrationSettings = field(default_factory=RegistrationSettings)
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> FitOptions:
+        """The options among a ``fit``'s arguments, which must name every one."""
+        return cls(**{option.name: arguments[option.name] for option in fields(cls)})
+
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self,
-            "lesion_labels",
-            tuple(sorted(map(int, ensure_tuple(() if self.lesion_labels is None else self.lesion_labels)))),
-        )
+        lesions = () if self.lesion_labels is None else ensure_tuple(self.lesion_labels)
+        object.__setattr__(self, "lesion_labels", tuple(sorted(map(int, lesions))))
         for name in ("channel", "max_scans", "seed"):
             if isinstance(getattr(self, name), np.integer):
                 object.__setattr__(self, name, int(getattr(self, name)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name, identify
 from monai_geoaug.models import placement
-from monai_geoaug.models.base import Model, loaded
+from monai_geoaug.models.base import Model, Placed, loaded
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitting import cohort_of, with_maps
 from monai_geoaug.models.placement import PlacementError
@@ -125,8 +125,7 @@ class FittedModel(Model):
                 raise ValueError(f"{cohort.name(n)} is not among this model's scans, so it cannot be in a subset.")
         if self.fitted.preprocessed and not cohort.preprocessed:
             raise ValueError("This model was fitted on preprocessed scans. Pass the same transform= to subset().")
-        options = {**asdict(self.fitted.options), "settings": self.fitted.options.settings}
-        return self._refit(data, transform=transform or self._transform, **{**options, **arguments})
+        return self._refit(data, transform=transform or self._transform, **{**vars(self.fitted.options), **arguments})
 
     @functools.cached_property
     def _ties(self) -> dict[int, Tie]:
@@ -165,14 +164,21 @@ class FittedModel(Model):
     def trusts_affine(self, tie: Tie) -> bool:
         return tie.index >= 0 and bool(self.fitted.scans["in_memory"][tie.index])
 
+    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Placed | None:
+        known = self.look_up(image, scan_id)
+        if known is None or (blind and known.labelled):
+            return None
+        placed = self._place_own(image, known)
+        return placed._replace(tie=placement.seen_as(known, image, placed.grid))
+
     def tie(
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
     ) -> Tie:
         image = loaded(image)
-        known = self.look_up(image, scan_id)
-        if known is not None and not (blind and known.labelled):
-            return self.seen_as(image, known)
+        if placed := self._recognised(image, scan_id, blind):
+            return placed.tie
         (tie,) = self.tie_all([image], groups=None if blind or group is None else [group], device=device)
+        known = self.look_up(image, scan_id)
         return replace(tie, index=known.index) if known else tie
 
     def tie_all(self, images: Sequence[Any], *, groups: Sequence[Any] | None = None, device: Any = None) -> list[Tie]:
@@ -278,7 +284,7 @@ class FittedModel(Model):
             model=self.fingerprint,
             view=scan.grid,
             pose=pose,
-            signature=placement.standardised(placement.signature(scan.image, scan.grid)),
+            signature=placement.signed(scan.image, scan.grid),
             group=group,
             score=score,
             labelled=labelled,

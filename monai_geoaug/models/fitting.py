@@ -65,7 +65,7 @@ def _described(scan: Scan, *, signed: bool) -> Tensors:
         "channels": torch.tensor(len(scan.image)),
     }
     if signed:
-        row["signatures"] = placement.standardised(placement.signature(scan.image, scan.grid)).half()
+        row["signatures"] = placement.signed(scan.image, scan.grid).half()
     return {name: value[None] for name, value in row.items()}
 
 

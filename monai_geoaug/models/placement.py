@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -43,6 +44,11 @@ def grid_in(image: Image, dims: int | None) -> Grid:
             f"{grid.dims}D images, or check that the channels come first (EnsureChannelFirstd)."
         )
     return grid
+
+
+def vouched(values: Tensor, grid: Grid) -> MetaTensor:
+    """Voxels that are known to lie on this grid, as an image whose affine is believed."""
+    return MetaTensor(values, meta={"affine": torch.tensor(grid.voxel_to_world), VOUCHED: True})
 
 
 def was_transposed(image: Image) -> bool:
@@ -121,6 +127,16 @@ def standardised(points: Tensor) -> Tensor:
     values = values.clip(low, high) if low < high else values
     values -= values.mean()
     return torch.from_numpy((values / (np.linalg.norm(values) or 1.0)).astype(np.float32))
+
+
+def signed(image: Image, grid: Grid) -> Tensor:
+    """The signature that a tie holds of an image on this grid."""
+    return standardised(signature(image, grid))
+
+
+def seen_as(tie: Tie, image: Image, grid: Grid) -> Tie:
+    """A scan's tie, with the grid and the signature that the scan has in this image of it."""
+    return replace(tie, view=grid, signature=signed(image, grid))
 
 
 @functools.cache

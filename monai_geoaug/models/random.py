@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -94,9 +94,7 @@ class RandomGeodesics(Model):
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
     ) -> Tie:
         image = loaded(image)
-        grid = placement.grid_in(image, None)
-        signature = placement.standardised(placement.signature(image, grid))
-        return replace(self.look_up(image), view=grid, signature=signature)
+        return placement.seen_as(self.look_up(image), image, placement.grid_in(image, None))
 
     def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
         space, spread = _spectrum(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)

@@ -111,26 +111,15 @@ class GeodesicSubspace(FittedModel):
         """
         if strategy not in ("atlas", "pairwise"):
             raise ValueError(f"strategy must be 'atlas' or 'pairwise', not {strategy!r}.")
-        options = FitOptions(
-            image_key=image_key,
-            label_key=label_key,
-            id_key=id_key,
-            class_key=class_key,
-            channel=channel,
-            lesion_labels=lesion_labels,  # type: ignore[arg-type]
-            max_scans=max_scans,
-            seed=seed,
-            settings=settings or RegistrationSettings(),
-        )
+        settings = settings or RegistrationSettings()
+        options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform)
         with working(progress, cache_dir, distributed) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
-            return (
-                cls(fitted, transform)
-                if strategy == "atlas"
-                else cls(pairwise.paired(fitter, fitted), transform, cohort)
-            )
+            if strategy == "pairwise":
+                return cls(pairwise.paired(fitter, fitted), transform, cohort)
+        return cls(fitted, transform)
 
     def _refit(self, data: Any, **arguments: Any) -> GeodesicSubspace:
         return self.fit(data, strategy=self.strategy, **arguments)
@@ -160,7 +149,7 @@ class GeodesicSubspace(FittedModel):
         if self.strategy != "atlas":
             raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
         image = loaded(image)
-        placed, goal = self.place(image, self.tie(image)), self.tie(target)
+        placed, goal = self.tie_and_place(image), self.tie(target)
         if goal.group != placed.tie.group:
             raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
         return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed, image)

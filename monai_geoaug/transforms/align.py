@@ -56,9 +56,10 @@ class GeodesicAlignd(MapTransform):
             return result
         check_usable(self.device)
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
-        tie = self.model.tie(image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device)
-        placed = self.model.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
-        result[self.tie_key] = tie.to_tensor()
+        placed = self.model.tie_and_place(
+            image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device
+        )
+        result[self.tie_key] = placed.tie.to_tensor()
         for key, given in present.items():
             result[key] = output(images.voxels(given), given)
             grid = placed.grid if given is image else grid_beside(given, key, image, placed)

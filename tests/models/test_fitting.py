@@ -1,6 +1,7 @@
 """Fits that fail, are interrupted, or are shared between processes."""
 
 import gc
+import inspect
 import json
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import torch
 from monai.transforms import LoadImage
 
-from monai_geoaug import GeodesicSubspace, RegistrationSettings, load_model, register
+from monai_geoaug import GeodesicSubspace, MGAug, RegistrationSettings, load_model, register
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.models import fitting
 from monai_geoaug.registration import atlas
@@ -58,6 +59,12 @@ def test_bad_arguments(files):
         fit(files, lesions=[1])
     with pytest.raises(ValueError, match="similarity must be"):
         RegistrationSettings(similarity="ncc")
+
+
+def test_both_fits_take_the_shared_arguments_alike():
+    subspace, mgaug = (dict(inspect.signature(kind.fit).parameters) for kind in (GeodesicSubspace, MGAug))
+    del subspace["strategy"], mgaug["num_modes"], mgaug["training"]
+    assert subspace == mgaug
 
 
 def test_progress_is_shown_and_few_scans_are_held(files, capsys, monkeypatch):

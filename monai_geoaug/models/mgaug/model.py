@@ -109,18 +109,8 @@ class MGAug(FittedModel):
         count = None if num_modes == "auto" else whole("num_modes, unless it is 'auto',", num_modes, 1)
         if not isinstance(training, TrainingSettings | None):
             raise TypeError(f"training must be a TrainingSettings, not {type(training).__name__}.")
-        training = training or TrainingSettings()
-        options = FitOptions(
-            image_key=image_key,
-            label_key=label_key,
-            id_key=id_key,
-            class_key=class_key,
-            channel=channel,
-            lesion_labels=lesion_labels,  # type: ignore[arg-type]
-            max_scans=max_scans,
-            seed=seed,
-            settings=settings or cls.default_settings,
-        )
+        training, settings = training or TrainingSettings(), settings or cls.default_settings
+        options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform)
         with working(progress, cache_dir, distributed) as work:
             fitter = Fitter(cohort, options, work, device)
