@@ -27,6 +27,7 @@ class Cohort:
         label_key: where a dictionary has its segmentation, if it has one.
         id_key: where every dictionary has a value that tells it from the others.
         class_key: where every dictionary has its class. It may be ``label_key``.
+        labels: whether scans get their segmentations. If not, one is read only for a transform that lists its key.
     """
 
     def __init__(
@@ -38,15 +39,17 @@ class Cohort:
         label_key: str = "label",
         id_key: str | None = None,
         class_key: str | None = None,
+        labels: bool = True,
     ) -> None:
         entries, own = discovery.unpack(data, image_key, label_key)
         self._items = discovery.as_items(entries, image_key, label_key)
-        self._image_key, self._label_key = image_key, label_key
+        self._image_key, self._label_key, self._labels = image_key, label_key, labels
         self._preprocess = Preprocessing(
             own if transform is None else [transform],
             (image_key, label_key),
             of_dataset=transform is None,
             given_dicts=isinstance(entries[0], Mapping),
+            labels=labels,
         )
         # A dictionary transform may assemble the image from other keys.
         if not (self._preprocess.steps and self._preprocess.on_dicts):
@@ -59,14 +62,15 @@ class Cohort:
                     f"{self.name(first[scan_id])} and {self.name(index)} have the same {id_key!r}, {scan_id!r}. "
                     "id_key must be unique to each scan."
                 )
-            if class_key == label_key:
-                del item[label_key]
-            elif _is_class(item.get(label_key)):
+            is_class = _is_class(item.get(label_key))
+            if class_key == label_key or (is_class and not labels):
+                item.pop(label_key, None)
+            elif is_class:
                 raise ValueError(
                     f"The {label_key!r} of {self.name(index)} is {item[label_key]!r}: a class, not a segmentation. "
                     f"Pass class_key={label_key!r} to deform each scan within its class."
                 )
-            for path in self._paths(index, image_key) + self._paths(index, label_key):
+            for path in self._paths(index, image_key) + (self._paths(index, label_key) if labels else []):
                 check_exists(path)
 
     def __len__(self) -> int:
@@ -80,7 +84,7 @@ class Cohort:
         item = self._preprocess(self._items[index], name)
         image = realised(item[self._image_key], name)
         scan = scan_of(image, name)
-        if self._label_key in item:
+        if self._labels and self._label_key in item:
             label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
             scan = labelled(scan, realised(item[self._label_key], label_name), label_name)
         identities = self._given_identities(index)

@@ -39,9 +39,12 @@ class Preprocessing:
         keys: the image's key and the label's.
         of_dataset: the transforms are a dataset's, and so read their own files, by whatever means.
         given_dicts: the items were dictionaries, which is then what a plain function takes.
+        labels: whether labels are wanted, and so must be read even where no step lists their key.
     """
 
-    def __init__(self, transforms: Sequence[Any], keys: tuple[str, str], *, of_dataset: bool, given_dicts: bool):
+    def __init__(
+        self, transforms: Sequence[Any], keys: tuple[str, str], *, of_dataset: bool, given_dicts: bool, labels: bool
+    ) -> None:
         steps = list(_flattened(transforms))
         cut = next((n for n, step in enumerate(steps) if _is_random(step)), len(steps))
         self.steps, self.keys, self.of_dataset = steps[:cut], keys, of_dataset
@@ -56,6 +59,8 @@ class Preprocessing:
         self.on_dicts = any(isinstance(step, MapTransform) for step in steps) or (
             given_dicts and not any(isinstance(step, Transform) for step in steps)
         )
+        listed = any(isinstance(step, MapTransform) and keys[1] in step.keys for step in self.steps)
+        self._seen = keys if self.on_dicts and (labels or listed) else keys[:1]
         outer = next((each for each in transforms if isinstance(each, Compose)), Compose())
         self.lazy, self.overrides = outer.lazy, outer.overrides
 
@@ -66,8 +71,7 @@ class Preprocessing:
         image_key, label_key = self.keys
         steps = self.steps if label_key in item else [_sparing(step, label_key) for step in self.steps]
         with _tracking_metadata():
-            seen = self.keys if self.on_dicts else [image_key]
-            item = item | {key: self._prepared(item[key], key) for key in seen if key in item}
+            item = item | {key: self._prepared(item[key], key) for key in self._seen if key in item}
             given = item if self.on_dicts else item[image_key]
             try:
                 result = execute_compose(given, steps, map_items=False, lazy=self.lazy, overrides=self.overrides)

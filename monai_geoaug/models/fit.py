@@ -52,6 +52,8 @@ class FitOptions:
                 object.__setattr__(self, name, int(getattr(self, name)))
         if not (isinstance(self.seed, int) and self.seed >= 0):
             raise ValueError(f"seed must be a whole number from 0 up, not {self.seed!r}.")
+        if not isinstance(self.settings, RegistrationSettings):
+            raise TypeError(f"settings must be a RegistrationSettings, not {type(self.settings).__name__}.")
         if self.max_scans is not None and self.max_scans < 2:
             raise ValueError(f"max_scans must be at least 2, not {self.max_scans}.")
 

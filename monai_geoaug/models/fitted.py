@@ -84,6 +84,11 @@ class FittedModel(Model):
         return {**self.__dict__, "_transform": None, "_ties": {}}
 
     @property
+    def through_template(self) -> bool:
+        """Whether its ties hold maps from the template, rather than momenta to other scans."""
+        return True
+
+    @property
     def template(self) -> MetaTensor:
         """The cohort's mean image, with one channel for each class's template, on the first one's grid."""
         grid = self.fitted.atlases[0].template.grid
@@ -100,8 +105,8 @@ class FittedModel(Model):
 
     def images_of(self, data: Any, transform: Any = None, image_key: str | None = None) -> Cohort:
         """The scans of ``data`` without their labels or classes, under the ids that this model knows them by."""
-        options = replace(self.fitted.options, class_key=None, label_key="", id_key=self._id_key_in(data))
-        return cohort_of(data, replace(options, image_key=image_key or options.image_key), transform)
+        options = replace(self.fitted.options, class_key=None, id_key=self._id_key_in(data))
+        return cohort_of(data, replace(options, image_key=image_key or options.image_key), transform, labels=False)
 
     def _id_key_in(self, data: Any) -> str | None:
         key = self.fitted.options.id_key
@@ -189,6 +194,8 @@ class FittedModel(Model):
             groups: their classes, for a model fitted with ``class_key``.
             device: where to register.
         """
+        if groups is not None and len(groups) != len(images):
+            raise ValueError(f"groups holds {len(groups)} class(es) for {len(images)} image(s). Give one for each.")
         choices = (
             [[self._group(name)] for name in groups]
             if groups is not None

@@ -30,9 +30,9 @@ _VOTERS = 24
 _NAMES_SHOWN = 5
 
 
-def cohort_of(data: Any, options: FitOptions, transform: Any = None) -> Cohort:
+def cohort_of(data: Any, options: FitOptions, transform: Any = None, *, labels: bool = True) -> Cohort:
     keys = {name: getattr(options, name) for name in ("image_key", "label_key", "id_key", "class_key")}
-    return Cohort(data, transform=transform, **keys)
+    return Cohort(data, transform=transform, labels=labels, **keys)
 
 
 @contextlib.contextmanager

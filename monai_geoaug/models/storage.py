@@ -7,6 +7,7 @@ import json
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 from torch import Tensor
@@ -22,9 +23,14 @@ class State(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+def _json(content: Any) -> str:
+    # Settings from a parameter sweep are often numpy's numbers.
+    return json.dumps(content, sort_keys=True, default=np.generic.item)
+
+
 def checksum(kind: str, state: State) -> str:
     """SHA-256 of the kind, the configuration and each tensor. It is part of the format: never change it."""
-    hashed = hashlib.sha256(json.dumps([kind, state.config], sort_keys=True).encode())
+    hashed = hashlib.sha256(_json([kind, state.config]).encode())
     for name, tensor in sorted(state.tensors.items()):
         array = tensor.contiguous().numpy()
         hashed.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -38,7 +44,7 @@ def write(path: str | os.PathLike[str], kind: str, state: State) -> None:
     arrays = {name: tensor.contiguous().numpy() for name, tensor in state.tensors.items()}
     with atomic_path(path) as temporary:
         try:
-            safetensors.numpy.save_file(arrays, temporary, {_KEY: json.dumps(header, sort_keys=True)})
+            safetensors.numpy.save_file(arrays, temporary, {_KEY: _json(header)})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}.") from error
 

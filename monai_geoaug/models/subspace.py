@@ -128,6 +128,10 @@ class GeodesicSubspace(FittedModel):
     def strategy(self) -> Literal["atlas", "pairwise"]:
         return "pairwise" if "pair_momenta" in self.fitted.scans else "atlas"
 
+    @property
+    def through_template(self) -> bool:
+        return self.strategy == "atlas"
+
     def state(self) -> State:
         return self.fitted.state()
 

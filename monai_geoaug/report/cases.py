@@ -15,7 +15,7 @@ from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.discovery import names_file
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import labelled, realised, scan_of
-from monai_geoaug.models import GeodesicSubspace, Model, Tie
+from monai_geoaug.models import Model, Tie
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.report.planes import Layout, layout_of
 
@@ -70,7 +70,7 @@ def read_case(entry: Mapping[str, Any], model: Model, name: str = "the image", d
 
 def template_cases(model: Model) -> list[Case]:
     """Each template as a scan. It lies at the origin of its own shape space, so it needs no registration."""
-    if not isinstance(model, FittedModel) or (isinstance(model, GeodesicSubspace) and model.strategy == "pairwise"):
+    if not (isinstance(model, FittedModel) and model.through_template):
         raise ValueError("This model deforms no template of its own. Name the scans to show it on.")
     # Files without an affine are nearly always pictures.
     cases, in_memory = [], model.fitted.scans["in_memory"].any()

@@ -61,7 +61,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         **options: Any,
     ) -> None:
         super().__init__(keys, model, prob, **options)
-        if not isinstance(self.model, FittedModel) or "maps" not in self.model.fitted.scans:
+        if not (isinstance(self.model, FittedModel) and self.model.through_template):
             raise ValueError(
                 "Appearance is carried through a template, which random and pairwise models do not use. Pass "
                 "GeodesicSubspace.fit(labelled + unlabelled), with the default strategy='atlas'."

@@ -59,6 +59,24 @@ def test_bad_arguments(files):
         fit(files, lesions=[1])
     with pytest.raises(ValueError, match="similarity must be"):
         RegistrationSettings(similarity="ncc")
+    with pytest.raises(TypeError, match="settings must be a RegistrationSettings"):
+        fit(files, settings={"regularity": 20})
+
+
+def test_tie_all_needs_a_class_for_each_image(model_2d, files_2d):
+    with pytest.raises(ValueError, match=r"1 class\(es\) for 2 image"):
+        model_2d.tie_all([item["image"] for item in files_2d[:2]], groups=[0])
+
+
+def test_no_label_key_means_no_labels(files_2d):
+    assert not fit(files_2d[:2], label_key=None).fitted.scans["has_labels"].any()
+
+
+def test_settings_may_be_numpy_numbers(files_2d, tmp_path):
+    settings = RegistrationSettings(evaluations=np.array([2, 2]), regularity=np.float32(20))
+    fit(files_2d[:2], settings=settings).save(tmp_path / "model.safetensors")
+    plain = fit(files_2d[:2], settings=RegistrationSettings(evaluations=(2, 2), regularity=20.0))
+    assert load_model(tmp_path / "model.safetensors").fingerprint == plain.fingerprint
 
 
 def test_both_fits_take_the_shared_arguments_alike():

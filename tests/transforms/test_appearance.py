@@ -5,10 +5,19 @@ import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor, set_track_meta
-from monai.transforms import Compose, Flipd, NormalizeIntensityd, Spacingd
+from monai.transforms import Compose, EnsureChannelFirstd, Flipd, LoadImaged, NormalizeIntensityd, Spacingd
 
 import monai_geoaug
-from monai_geoaug import GeodesicAlignd, PlacementError, RandGeodesicAppearanced, RandGeodesicDeformd, kernels
+from monai_geoaug import (
+    GeodesicAlignd,
+    GeodesicSubspace,
+    PlacementError,
+    RandGeodesicAppearanced,
+    RandGeodesicDeformd,
+    RegistrationSettings,
+    ShapeStatistics,
+    kernels,
+)
 from monai_geoaug.io.phantoms import phantom
 
 KEYS = ["image", "label"]
@@ -83,6 +92,22 @@ def test_intensities_take_the_samples_scale_unless_told_otherwise(model, files, 
     assert lending(model, files[1:], rescale=False)(scan)["image"].mean() > 20
     prepared = lending(model, files[1:], rescale=False, transform=Compose([load, NormalizeIntensityd("image")]))
     assert abs(prepared(scan)["image"].mean()) < 0.5
+
+
+def test_the_samples_own_preprocessing_serves_with_or_without_labels(model, files):
+    unlabelled = [files[1], {"image": files[2]["image"]}]
+    for steps in ([LoadImaged(KEYS), EnsureChannelFirstd(KEYS)], [Flipd(KEYS, 0)]):
+        assert len(lending(model, unlabelled, transform=Compose(steps)).unlabelled) == 2
+    ignored = [{**files[1], "label": label} for label in ("missing.nii.gz", "benign", 3)]
+    assert len(lending(model, ignored, transform=NormalizeIntensityd("image")).unlabelled) == 3
+
+
+def test_the_statistics_of_a_pairwise_model_go_through_its_template():
+    cohort = [phantom(seed, (28, 28))["image"] for seed in range(10)]
+    settings = RegistrationSettings(evaluations=(2,))
+    model = ShapeStatistics.of(GeodesicSubspace.fit(cohort, strategy="pairwise", settings=settings, progress=False))
+    sample = GeodesicAlignd("image", model)({"image": cohort[0]})
+    assert likeness(lending(model, cohort[1:2], "image", t_range=(0, 0))(sample)["image"], cohort[0]) > 0.8
 
 
 def test_unseen_scans_lend_and_borrow_without_metadata(model, unseen_files, load):
