@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from tqdm.auto import tqdm
 
 from monai_geoaug.cli import augment, demo, fit, info, preview
+from monai_geoaug.io.files import unwrapped
 
 _NAME = "monai-geoaug"
 
@@ -46,8 +47,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _cause(error: BaseException) -> str:
     """The message beneath the wrappers that ``Compose`` adds. An unforeseen error keeps the name of its type."""
-    while isinstance(error, RuntimeError) and error.__cause__ is not None:
-        error = error.__cause__
+    error = unwrapped(error)
     return str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
 
 

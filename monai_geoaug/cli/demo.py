@@ -78,14 +78,15 @@ def _augmented(item: Mapping[str, Any], model: Model, seed: int) -> Iterator[Sho
         loading: list[Any] = [LoadImaged(keys), EnsureChannelFirstd(keys)]
     else:  # For other formats LoadImaged may need packages that are not installed.
         loading = [lambda data: {key: read_image(data[key]) for key in keys}]
-    pipeline = Compose([*loading, RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE)]).set_random_state(
-        seed
-    )
+    deform = RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE)
+    pipeline = Compose([*loading, deform]).set_random_state(seed)
     for n in range(_SAMPLES):
         result = pipeline(item)
         scan = scan_of(result["image"], name)
         scan = labelled(scan, result["label"], name) if "label" in result else scan
-        yield Shown(f"sample {n + 1}", scan, result["image"].applied_operations[-1]["extra_info"]["warp"].deformation)
+        deformation = deform.deformation_of(result["image"])
+        assert deformation is not None  # No call is skipped.
+        yield Shown(f"sample {n + 1}", scan, deformation)
 
 
 def _pretrained(seed: int) -> Strip:

@@ -37,6 +37,11 @@ def nearest_orthogonal(matrix: np.ndarray) -> np.ndarray:
     return left @ right
 
 
+def flat_axis(shape: Sequence[int]) -> int:
+    """The axis that a volume of one slice loses to become 2D: the last of length one."""
+    return len(shape) - 1 - tuple(shape)[::-1].index(1)
+
+
 def _in_plane(columns: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """The 2D affine of a plane in space, along the two world axes that are closest to it."""
     if not columns[2].any():
@@ -170,7 +175,7 @@ class Grid:
         """A volume of one slice as a 2D grid; any other grid as it is."""
         if self.dims == 2 or 1 not in self.shape:
             return self
-        axes = [axis for axis in range(3) if axis != 2 - self.shape[::-1].index(1)]
+        axes = [axis for axis in range(3) if axis != flat_axis(self.shape)]
         matrix = _in_plane(self.voxel_to_world[:3, axes], self.voxel_to_world[:3, 3])
         return Grid(tuple(self.shape[axis] for axis in axes), matrix)
 

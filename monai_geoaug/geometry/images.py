@@ -11,7 +11,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from monai_geoaug.geometry.grid import Grid
+from monai_geoaug.geometry.grid import Grid, flat_axis
 from monai_geoaug.kernels import Mode, Padding, Source
 
 Image = Tensor | np.ndarray
@@ -45,6 +45,11 @@ def voxels(image: Image) -> Tensor:
     if not isinstance(image, np.ndarray):
         raise TypeError(f"Expected an image as a tensor or array, not {type(image).__name__}. Load it first.")
     return torch.from_numpy(np.require(image, image.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def file_name(image: Any, otherwise: str = "") -> str:
+    """The path that an image was loaded from, if its metadata has one."""
+    return str(getattr(image, "meta", {}).get("filename_or_obj") or otherwise)
 
 
 def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -95,7 +100,7 @@ def shaped_like(values: Tensor, image: Image) -> Tensor:
     """Give a 2D result back the axis of length one that ``image`` has, if it is a volume of one slice."""
     if values.ndim == image.ndim:
         return values
-    return values.unsqueeze(3 - tuple(image.shape)[::-1].index(1))
+    return values.unsqueeze(flat_axis(image.shape))
 
 
 def in_dims(values: Tensor, grid: Grid) -> Tensor:

@@ -37,16 +37,14 @@ class Fusion:
         seen = None if points is None else kernels.inside(points, scores.shape[1:])
         share = torch.full_like(self._weight, weight) if seen is None else seen.to(self._weight.dtype)
         deciding, counts = self._vote or self._details, []
-        best, winner = (
-            torch.full_like(share, -math.inf),
-            torch.zeros_like(share, dtype=torch.int64) if deciding else None,
-        )
+        best = torch.full_like(share, -math.inf)
+        winner = torch.zeros_like(share, dtype=torch.int64) if deciding and self._competing else None
         for part, values in probabilities(scores, self._activation):
             values = values if points is None else kernels.sample(Source(values), points)
             self.total[part].addcmul_(self._bounded(values), share, value=_TIE_BREAK if self._vote else 1)
             if self._details and self._activation is None:
                 self._squares.addcmul_(values.square().sum(0), share)
-            if winner is not None and self._competing:
+            if winner is not None:
                 for index, plane in enumerate(values, part.start):
                     winner.masked_fill_(plane > best, index)
                     torch.maximum(best, plane, out=best)
@@ -55,7 +53,7 @@ class Fusion:
                 if self._vote:
                     self.total[part].addcmul_(chosen, share, value=1 - _TIE_BREAK)
                 counts.append(self._completed(part.start, chosen, seen).reshape(len(chosen), -1).sum(1))
-        if winner is not None and self._competing:
+        if winner is not None:
             if self._vote:
                 self.total.scatter_add_(0, winner[None], share[None] * (1 - _TIE_BREAK))
             counts.append(self._completed(0, winner, seen).flatten().bincount(minlength=len(self.total)))

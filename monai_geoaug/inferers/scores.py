@@ -22,13 +22,11 @@ _MOST_LOGIT = 16.0  # Beyond it, float32 cannot tell a sigmoid from one.
 
 def heads(output: Any) -> dict[Hashable, Tensor]:
     """Each tensor of a network's output: the output itself, or the entries of a tuple, list or dictionary."""
-    entries = (
-        dict(output)
-        if isinstance(output, Mapping)
-        else dict(enumerate(output))
-        if isinstance(output, Sequence)
-        else {None: output}
-    )
+    entries: dict[Hashable, Any] = {None: output}
+    if isinstance(output, Mapping):
+        entries = dict(output)
+    elif isinstance(output, Sequence):
+        entries = dict(enumerate(output))
     if not entries or not all(isinstance(entry, images.Image) for entry in entries.values()):
         raise TypeError(
             f"The network must return scores as a tensor, or a tuple or dictionary of them, not {output!r:.80}."

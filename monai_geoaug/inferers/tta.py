@@ -125,10 +125,8 @@ class GeodesicTTAInferer(Inferer):
         self.seed, self.num_targets = seed, num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = device, progress
-        self._motion, self._padding = (
-            Motion(rotate_range, scale_range, translate_range),
-            images.as_padding(padding_mode),
-        )
+        self._motion = Motion(rotate_range, scale_range, translate_range)
+        self._padding = images.as_padding(padding_mode)
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any) -> Any:
         """The fused scores of a (batch, channels, *spatial) input, in the form that the network gives them.
@@ -203,13 +201,8 @@ class GeodesicTTAInferer(Inferer):
                 drawn = [
                     self._views(place, rng, count, scans[0].device) for place, rng in zip(placed, rngs, strict=True)
                 ]
-                self._add_views(
-                    run,
-                    scans,
-                    placed,
-                    [(n, own[view]) for view in range(count) for n, own in enumerate(drawn)],
-                    fusions,
-                )
+                batch = [(n, own[view]) for view in range(count) for n, own in enumerate(drawn)]
+                self._add_views(run, scans, placed, batch, fusions)
                 bar.update(count)
         for row in fusions.values():
             for fusion in row:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.geometry.grid import flat_axis
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models import Model, Tie, placement
 from monai_geoaug.models.base import Placed
@@ -36,7 +37,7 @@ def places_in_view(scores: Tensor, grid: Grid, deformation: Deformation) -> Tens
     """Where each voxel of the scan lies among a view's (classes, *spatial) scores: (axes, *spatial)."""
     shape = tuple(scores.shape[1:])
     if len(shape) > grid.dims:
-        flat = 2 - shape[::-1].index(1)
+        flat = flat_axis(shape)
         plane = places_in_view(scores.squeeze(flat + 1), grid, deformation)
         return torch.stack([*plane[:flat], torch.zeros_like(plane[0]), *plane[flat:]]).unsqueeze(flat + 1)
     grid = grid if shape == grid.shape else grid.resized(shape)

@@ -11,7 +11,7 @@ import numpy as np
 
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.io import discovery, files
-from monai_geoaug.io.fingerprints import digest, file_chunks, group_name, identify, identify_source
+from monai_geoaug.io.fingerprints import group_name, identify, identify_source
 from monai_geoaug.io.headers import check_exists
 from monai_geoaug.io.preprocessing import Preprocessing
 from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
@@ -118,21 +118,6 @@ class Cohort:
             return self[index].identities
         return self._given_identities(index)
 
-    def digest(self, index: int) -> str:
-        """A hash of everything that the scan is made from, to key a cache with."""
-        keys = [key for key in (self._image_key, self._label_key) if key in self._items[index]]
-        if self._preprocess.steps or not all(self._paths(index, key) for key in keys):
-            # A transform's settings cannot be hashed reliably, but its result can.
-            return digest(_scan_chunks(self[index]))
-        return digest(self._file_chunks(index, keys))
-
-    def _file_chunks(self, index: int, keys: list[str]) -> Iterator[bytes]:
-        for key in keys:
-            yield b"|"
-            for path in self._paths(index, key):
-                for part in files.parts(path):
-                    yield from file_chunks(part)
-
     def _given_identities(self, index: int) -> tuple[str, ...]:
         image = self._items[index].get(self._image_key)
         if isinstance(image, Image):
@@ -155,9 +140,3 @@ def _is_class(label: Any) -> bool:
     if isinstance(label, list | tuple):
         return all(map(_is_class, label))
     return label.ndim <= 1 if isinstance(label, Image) else isinstance(label, numbers.Number | np.generic)
-
-
-def _scan_chunks(scan: Scan) -> Iterator[Any]:
-    for values, grid in ((scan.image, scan.grid), (scan.label, scan.label_grid)):
-        if values is not None and grid is not None:
-            yield from (b"%a" % (tuple(values.shape),), grid.voxel_to_world.tobytes(), values.numpy())

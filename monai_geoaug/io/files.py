@@ -70,10 +70,16 @@ def parts(path: PathLike) -> list[Path]:
     return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
 
 
-def root_cause(error: BaseException) -> str:
-    """The message beneath MONAI's wrappers, without the source location that ITK puts first."""
+def unwrapped(error: BaseException) -> BaseException:
+    """The error beneath the wrappers that MONAI's ``Compose`` adds."""
     while isinstance(error, RuntimeError) and error.__cause__ is not None:
         error = error.__cause__
+    return error
+
+
+def root_cause(error: BaseException) -> str:
+    """The message beneath MONAI's wrappers, without the source location that ITK puts first."""
+    error = unwrapped(error)
     return " ".join(str(error).rpartition("ERROR:")[2].split()).rstrip(".") or type(error).__name__
 
 

@@ -70,7 +70,7 @@ def digest(chunks: Iterable[Any]) -> str:
     return state.hexdigest()[:32]
 
 
-def file_chunks(path: files.PathLike) -> Iterator[bytes]:
+def _file_chunks(path: files.PathLike) -> Iterator[bytes]:
     """A file's length, then all its bytes."""
     yield b"%d:" % os.path.getsize(path)
     with open(path, "rb") as file:
@@ -137,4 +137,4 @@ def _of_file(path: str, version: _Version) -> bytes:
                 blocks.append(file.read(_BLOCK))
         if sum(len(set(block)) >= _VARIED for block in blocks[1:]) >= 3:
             return digest([b"%d:" % size, *blocks]).encode()
-    return digest(file_chunks(path)).encode()
+    return digest(_file_chunks(path)).encode()

@@ -45,10 +45,15 @@ class Scan:
     group: str | None = None
     has_geometry: bool = True
 
+    @property
+    def is_colour(self) -> bool:
+        """Whether it is taken for an RGB or RGBA picture."""
+        return self.grid.dims == 2 and len(self.image) in (3, 4)
+
     def channel(self, channel: int | None = None) -> Tensor:
         """The (*spatial) intensities to register. ``None`` is a colour picture's brightness, or else channel 0."""
         count = len(self.image)
-        if channel is None and self.grid.dims == 2 and count in (3, 4):
+        if channel is None and self.is_colour:
             return self.image[:3].mean(0)
         if not 0 <= (channel or 0) < count:
             raise ValueError(f"{self.name} has {count} channel(s), so channel={channel} must be from 0 to {count - 1}.")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation, Grid
-from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.io import read_image
 from monai_geoaug.models import placement, storage
 from monai_geoaug.models.placement import PlacementError
@@ -54,13 +54,13 @@ def loaded(image: Any) -> Image:
 
 
 def _why_unknown(image: Image) -> str:
-    name = getattr(image, "meta", {}).get("filename_or_obj")
+    name = file_name(image)
     if not name:
         return (
             "The image cannot be recognised: it has no file name in its metadata (PersistentDataset and "
             "set_track_meta(False) drop it), and no known id"
         )
-    if not os.path.exists(os.path.expanduser(str(name))):
+    if not os.path.exists(os.path.expanduser(name)):
         return f"{name} is no longer there, so the image that was loaded from it cannot be recognised"
     return f"{name} was not among the scans that this model was fitted on"
 

@@ -14,7 +14,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name, identify
 from monai_geoaug.models import placement
 from monai_geoaug.models.base import Model, Placed, loaded
@@ -224,7 +224,7 @@ class FittedModel(Model):
 
     def _scan(self, image: Any) -> Scan:
         image = loaded(image)
-        scan = as_scan(image, str(getattr(image, "meta", {}).get("filename_or_obj", "the image")))
+        scan = as_scan(image, file_name(image, "the image"))
         if scan.grid.dims != self.dims:
             raise PlacementError(
                 f"The model is {self.dims}D, but {scan.name}, of shape {tuple(image.shape)}, is "

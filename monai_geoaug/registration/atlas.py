@@ -17,7 +17,7 @@ from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
 from monai_geoaug.registration.similarity import correlation, local_correlation, missing_structure
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors
 
 _BATCH_VOXELS = 100_000
@@ -45,9 +45,8 @@ class Atlas:
         return levels(self.space, self.template.grid.spacing, self.settings.evaluations)
 
     def to(self, device: Any) -> Atlas:
-        parts = self.template.image, self.template.trust, self.template.label
-        image, trust, label = (part and Volume(part.values.to(device), part.grid) for part in parts)
-        return replace(self, template=Subject(image, trust, label)) if image else self
+        image, trust, label = self.template.image, self.template.trust, self.template.label
+        return replace(self, template=Subject(image.to(device), trust and trust.to(device), label and label.to(device)))
 
     def _align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensor:
         found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))

@@ -20,7 +20,8 @@ from monai_geoaug.registration.guide import label_loss
 from monai_geoaug.registration.similarity import MEASURES, Similarity
 from monai_geoaug.registration.volume import Subject, linear_windows
 
-_CELLS_PER_STEP = 2.5
+CELLS_PER_STEP = 2.5
+"""How far a step may carry a point while images are matched, which needs less accuracy than a draw."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +86,8 @@ def _match_level(
     pulls = [space.as_map(inverse) for inverse in space.shoot(momenta).inverse]
     images, weights = map(torch.stack, zip(*(still.onto(grid) for still in stills), strict=True))
     weights *= torch.stack([moving.onto(grid, pull)[1] for pull in pulls])
-    loss, source = (
-        MEASURES[settings.similarity](images, weights, settings.window),
-        moving.image.shrunk(grid.spacing.min()),
-    )
+    loss = MEASURES[settings.similarity](images, weights, settings.window)
+    source = moving.image.shrunk(grid.spacing.min())
     guide = None
     if moving.label and settings.label_weight and any(still.label for still in stills):
         guide = label_loss(moving.label, [still.label for still in stills], pulls, grid)
@@ -97,17 +96,15 @@ def _match_level(
     def locator(on: Grid) -> Callable[[Tensor], Tensor]:
         """From (batch, dims, *lattice) displacements to the (dims, batch, *shape) voxels of ``on`` that are shown."""
         cells_to_voxels = homogeneous((on.world_to_voxel @ space.lattice.voxel_to_world)[:-1, :-1])
-        unmoved = kernels.transform(on.world_to_voxel @ grid.voxel_to_world, kernels.indices(grid.shape, images))[
-            :, None
-        ]
+        unmoved = kernels.transform(on.world_to_voxel @ grid.voxel_to_world, kernels.indices(grid.shape, images))
         return lambda inverse: (
-            kernels.along_axes(kernels.transform(cells_to_voxels, inverse.transpose(0, 1)), upsample) + unmoved
+            kernels.along_axes(kernels.transform(cells_to_voxels, inverse.transpose(0, 1)), upsample) + unmoved[:, None]
         )
 
     in_source, in_grid = locator(source.grid), locator(grid)
 
     def objective(momenta: Tensor) -> Tensor:
-        inverse = space.shoot(momenta, space.steps(momenta, cells_per_step=_CELLS_PER_STEP)).inverse
+        inverse = space.shoot(momenta, space.steps(momenta, cells_per_step=CELLS_PER_STEP)).inverse
         total = loss(kernels.sample(Source(source.values), in_source(inverse))[0])
         if guide:
             total = total + settings.label_weight * guide(in_grid(inverse))

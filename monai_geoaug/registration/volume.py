@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,9 @@ class Volume:
     values: Tensor
     grid: Grid
     _shrunk: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
+
+    def to(self, device: Any) -> Volume:
+        return Volume(self.values.to(device), self.grid)
 
     def transformed(self, matrix: np.ndarray) -> Volume:
         return replace(self, grid=self.grid.transformed(matrix))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.discovery import names_file
 from monai_geoaug.io.files import paths_in
@@ -52,7 +52,7 @@ def _is_segmentation(label: Any) -> bool:
 
 def name_of(source: Any, otherwise: str) -> str:
     """The path of an image or of its first channel, or else what to call one that is in memory."""
-    return next(iter(paths_in(source)), None) or str(getattr(source, "meta", {}).get("filename_or_obj", otherwise))
+    return next(iter(paths_in(source)), None) or file_name(source, otherwise)
 
 
 def read_case(entry: Mapping[str, Any], model: Model, name: str = "the image", device: Any = None) -> Case:
@@ -72,8 +72,8 @@ def template_cases(model: Model) -> list[Case]:
     """Each template as a scan. It lies at the origin of its own shape space, so it needs no registration."""
     if not (isinstance(model, FittedModel) and model.through_template):
         raise ValueError("This model deforms no template of its own. Name the scans to show it on.")
-    # Files without an affine are nearly always pictures.
     cases, in_memory = [], model.fitted.scans["in_memory"].any()
+    # Files without an affine are nearly always pictures.
     layout: Layout = "world" if model.fitted.in_mm else "array" if in_memory else "picture"
     for group, (name, atlas) in enumerate(zip(model.fitted.groups, model.fitted.atlases, strict=True)):
         values, grid, lattice = atlas.template.image.values, atlas.template.grid, atlas.space.lattice

@@ -55,8 +55,8 @@ class Strip(NamedTuple):
     slices: list[Slice]
 
 
-def original(scan: Scan, caption: str = "original") -> Shown:
-    return Shown(caption, scan, Deformation.affine(scan.grid))
+def original(scan: Scan) -> Shown:
+    return Shown("original", scan, Deformation.affine(scan.grid))
 
 
 def deformed(caption: str, scan: Scan, deformation: Deformation) -> Shown:
@@ -97,8 +97,7 @@ def _on_page(values: torch.Tensor, page: Grid) -> np.ndarray:
 
 
 def _intensities(scan: Scan, page: Grid, channel: int | None) -> np.ndarray:
-    colour = channel is None and scan.grid.dims == 2 and len(scan.image) in (3, 4)
-    values = scan.image[:3] if colour else scan.channel(channel)[None]
+    values = scan.image[:3] if channel is None and scan.is_colour else scan.channel(channel)[None]
     return _on_page(Volume(values, scan.grid).onto(page)[0], page)
 
 

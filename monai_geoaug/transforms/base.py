@@ -13,6 +13,7 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.geometry.grid import flat_axis
 from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models import placement
@@ -94,7 +95,7 @@ class GeodesicTransform(SeededTransform):
         """``spatial_size`` for this grid. As in MONAI, an entry that is not positive keeps the image's own."""
         sizes = ensure_tuple(self.spatial_size)
         if len(sizes) == 3 and grid.dims == 2 and 1 in sizes:
-            sizes = tuple(np.delete(sizes, 2 - sizes[::-1].index(1)))
+            sizes = tuple(np.delete(sizes, flat_axis(sizes)))
         if len(sizes) not in (1, grid.dims):
             raise ValueError(f"spatial_size {self.spatial_size} does not suit an image of shape {grid.shape}.")
         return tuple(

@@ -78,11 +78,8 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         if (fg_indices_key is None) != (bg_indices_key is None):
             raise ValueError("Give fg_indices_key and bg_indices_key together.")
         self.label_key, self.image_key, self.image_threshold = label_key, image_key, image_threshold
-        self.pos_ratio, self.num_samples, self.index_keys = (
-            pos / (pos + neg),
-            num_samples,
-            (fg_indices_key, bg_indices_key),
-        )
+        self.pos_ratio, self.num_samples = pos / (pos + neg), num_samples
+        self.index_keys = fg_indices_key, bg_indices_key
 
     def __call__(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
         rest = {key: value for key, value in data.items() if key not in self.index_keys}

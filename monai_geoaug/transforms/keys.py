@@ -117,7 +117,7 @@ def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed)
                 "affines to relate them. Resample both to one grid while they still have their metadata."
             )
     if not own.overlaps(placed.grid):
-        name = getattr(image, "meta", {}).get("filename_or_obj", "in memory")
+        name = images.file_name(image, "in memory")
         raise placement.PlacementError(
             f"{key!r} ({name}) and the image do not overlap in the world. Check their pairing and affines."
         )

@@ -146,22 +146,3 @@ def test_ids(items):
         Cohort([data[0], data[1] | {"id": 0.0}], id_key="id")
     with pytest.raises(ValueError, match=r"data\[1\] has no 'id'"):
         Cohort([data[0], items[1]], id_key="id")
-
-
-def test_the_digest_sees_every_byte(nifti, itk_file, noise):
-    array = noise(64, 64, 64)
-
-    def digests():
-        path = nifti("a.nii", array)
-        entries = [path, itk_file("a.mhd", array), array[None], {"image": other, "label": path}]
-        return [Cohort(entries).digest(n) for n in range(len(entries))]
-
-    other = nifti("other.nii")
-    before = digests()
-    assert digests() == before
-    array[5, 6, 7] += 1
-    assert not set(digests()) & set(before)
-
-
-def test_the_digest_sees_the_transforms_settings(items):
-    assert len({Cohort(items, transform=mt.ShiftIntensityd("image", shift)).digest(0) for shift in (1, 1, 2)}) == 2

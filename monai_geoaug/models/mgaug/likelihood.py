@@ -15,6 +15,7 @@ from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import Source
 from monai_geoaug.models.mgaug.shapes import cells_of, packed, read, transformed, unpacked
 from monai_geoaug.registration.atlas import Atlas, in_frame
+from monai_geoaug.registration.lddmm import CELLS_PER_STEP
 from monai_geoaug.registration.similarity import MEASURES, squared_difference
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors
@@ -44,7 +45,7 @@ class Likelihood:
     def steps(self, scans: Tensors) -> int:
         """Enough time steps for all of these scans' shapes. A fixed count keeps a scan's loss free of its batch."""
         momenta = self.space.adopt(unpacked(self.atlas.space, scans["shapes"].cpu())[0])
-        return max(self.space.steps(part, cells_per_step=2.5) for part in momenta.split(64))
+        return max(self.space.steps(part, cells_per_step=CELLS_PER_STEP) for part in momenta.split(64))
 
     def _dissimilarity(self, scans: Tensors, momenta: Tensor, logs: Tensor, steps: int) -> Tensor:
         grid, space, settings = self.grid, self.space, self.atlas.settings
