@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     set_determinism(0)
 
     model = GeodesicSubspace.fit(labelled + unlabelled, device=args.device)
-    augment = RandGeodesicDeformd(KEYS, model, prob=1, spatial_size=args.size, **AFFINE)
+    augment = RandGeodesicDeformd(KEYS, model, prob=0.85, sharpen=True, spatial_size=args.size, **AFFINE)
     network = train(labelled, augment, args.steps, args.device)
 
     plain = SlidingWindowInferer(args.size, mode="gaussian")

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     labelled, unlabelled, held_out = split(args)
 
     model = GeodesicSubspace.fit(labelled + unlabelled, device=args.device)
-    options = {"prob": 1, "spatial_size": args.size, **AFFINE}
+    options = {"prob": 0.85, "sharpen": True, "spatial_size": args.size, **AFFINE}
     augmentations = {
         "shape": RandGeodesicDeformd(KEYS, model, **options),
         "shape and appearance": RandGeodesicAppearanced(KEYS, model, unlabelled=unlabelled, **options),

@@ -116,16 +116,17 @@ class Deformation:
                 and job.grid.matches(grid)
                 and job.onto.matches(onto)
             }
-            if self._is_identity() and grid.matches(onto):
+            if self.is_identity() and grid.matches(onto):
                 results.update((n, member.values.clone()) for n, member in group.items())
                 continue
-            if self._is_identity() and grid.aligns_with(onto):  # A mere crop or pad must not blur.
+            if self.is_identity() and grid.aligns_with(onto):  # A mere crop or pad must not blur.
                 group = {n: member._replace(mode="nearest") for n, member in group.items()}
             mapping = self.voxel_map(grid, onto, source.values.device)
             results.update(zip(group, kernels.warp(mapping, onto.shape, list(group.values())), strict=True))
         return [results[n] for n in range(len(jobs))]
 
-    def _is_identity(self) -> bool:
+    def is_identity(self) -> bool:
+        """Whether this is the map that moves nothing by construction, as at t = 0."""
         before, displacement, after, _ = self.pull
         return displacement.numel() < len(after) and np.array_equal(after @ before, np.eye(len(after)))
 

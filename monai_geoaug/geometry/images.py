@@ -11,11 +11,14 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from monai_geoaug import kernels
 from monai_geoaug.geometry.grid import Grid, flat_axis
 from monai_geoaug.kernels import Mode, Padding, Source
 
 Image = Tensor | np.ndarray
 
+# At a random offset, linear interpolation adds 1/12 of the Laplacian. The finest detail loses more than that.
+_INTERPOLATION_BLUR = 0.12
 _MODE_ALIASES = {"linear": "bilinear", "trilinear": "bilinear", "nearest-exact": "nearest"}
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _PADDINGS: dict[str, Padding] = {"border": "border", "reflection": "reflection", "zeros": 0.0}
@@ -67,6 +70,13 @@ def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
         if not (low <= padding <= high and padding.is_integer()):
             raise ValueError(f"The fill value {padding:g} does not fit {values.dtype}. Convert the image first.")
     return Source(values, mode, padding)
+
+
+def sharpened(values: Tensor, amount: float = _INTERPOLATION_BLUR) -> Tensor:
+    """(channels, *spatial) intensities with the detail that linear interpolation takes away, in their own dtype."""
+    if values.is_floating_point():
+        return kernels.sharpen(values, amount)
+    return kernels.sharpen(values.double(), amount).round_().to(values.dtype)
 
 
 def with_metadata(

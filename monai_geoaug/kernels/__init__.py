@@ -34,6 +34,7 @@ __all__ = [
     "peak_speed",
     "regrid",
     "sample",
+    "sharpen",
     "shoot",
     "slopes",
     "smooth",
@@ -93,3 +94,7 @@ def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -
 
 def folds(displacement: Tensor) -> Tensor:
     return _backend(displacement).folds(displacement)
+
+
+def sharpen(values: Tensor, amount: float) -> Tensor:
+    return _backend(values, values).sharpen(values, amount)

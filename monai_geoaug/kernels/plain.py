@@ -50,6 +50,17 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     return values.view(*lead, *(matrix.shape[0] for matrix in matrices))
 
 
+def sharpen(values: Tensor, amount: float) -> Tensor:
+    """(channels, *spatial) values less ``amount`` times their Laplacian. No channel leaves its range."""
+    result, axes = values.clone(), tuple(range(1, values.ndim))
+    for axis in axes:
+        steps = values.diff(dim=axis)
+        result.narrow(axis, 0, steps.shape[axis]).sub_(steps, alpha=amount)
+        result.narrow(axis, 1, steps.shape[axis]).add_(steps, alpha=amount)
+    # Not clamp, through which one NaN would reach its whole channel.
+    return result.fmax(values.amin(axes, keepdim=True)).fmin(values.amax(axes, keepdim=True))
+
+
 def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
     """Time derivatives of the momentum and of the inverse map (Shen et al., equations 4 and 3).
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
-from monai_geoaug.geometry import Deformation, Grid
+from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.kernels import Source
 from monai_geoaug.models import placement
@@ -108,6 +108,7 @@ def lend(
     *,
     mask: bool,
     rescale: bool,
+    sharpen: bool,
 ) -> Tensor:
     """``warped``, the scan of ``tie`` as ``deformation`` left it on ``onto``, with the donor's intensities.
 
@@ -122,6 +123,7 @@ def lend(
     own = warped.float()
     points = _points(model, donor, tie, deformation, onto, own)
     lent = kernels.sample(Source(donor.values.to(own.device)), points)
+    lent = images.sharpened(lent) if sharpen else lent
     weight = kernels.inside(points, donor.grid.shape).float()
     (mean, deviation), (lent_mean, lent_deviation) = _moments(own, weight), _moments(lent, weight)
     standard = (lent - lent_mean) / lent_deviation

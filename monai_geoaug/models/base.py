@@ -43,7 +43,7 @@ class Placed(NamedTuple):
 def check_draw_options(t_range: Sequence[float] | None, num_targets: int | None) -> None:
     pair = isinstance(t_range, Sequence | np.ndarray) and len(t_range) == 2
     if t_range is not None and not (pair and all(map(math.isfinite, t_range)) and t_range[0] <= t_range[1]):
-        raise ValueError(f"t_range must be a finite (low, high) pair, such as (-1, 2), not {t_range!r}.")
+        raise ValueError(f"t_range must be a finite (low, high) pair, such as (0, 1.5), not {t_range!r}.")
     if num_targets is not None and not (isinstance(num_targets, numbers.Integral) and num_targets >= 1):
         raise ValueError(f"num_targets must be a whole number from 1 up, not {num_targets!r}.")
 
@@ -70,10 +70,12 @@ class Model(ABC):
 
     kind: ClassVar[str]
     """The name under which its files are opened."""
-    t_range: ClassVar[tuple[float, float]] = (-1.0, 2.0)
-    view_t_range: ClassVar[tuple[float, float] | None] = None
-    """The default for test-time views, where it differs from training's."""
-    num_targets: ClassVar[int] = 2
+    t_range: ClassVar[tuple[float, float]] = (0.0, 1.5)
+    num_targets: ClassVar[int] = 1
+    """With that t, draws vary as much as the cohort: the means of (1 - t)^2 and t^2 add up to one."""
+    view_t_range: ClassVar[tuple[float, float]] = (0.5, 1.2)
+    view_num_targets: ClassVar[int] = 2
+    """Test-time views are more typical than that, since a network is at its best on typical shapes."""
     dims: int | None = None
     id_key: str | None = None
     class_key: str | None = None

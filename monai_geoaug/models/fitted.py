@@ -122,7 +122,8 @@ class FittedModel(Model):
         Args:
             data: the scans to keep, given as to ``fit``.
             transform: the preprocessing of the first fit. A model that was loaded from a file needs it again.
-            arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``.
+            arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``. A ``template`` that
+                the first fit was given must be given again.
         """
         cohort = cohort_of(data, self.fitted.options, transform or self._transform)
         for n in range(len(cohort)):

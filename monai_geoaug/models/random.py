@@ -74,6 +74,7 @@ class RandomGeodesics(Model):
 
     kind: ClassVar[str] = "random"
     t_range: ClassVar[tuple[float, float]] = (0.3, 1.0)
+    view_t_range: ClassVar[tuple[float, float]] = t_range
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.magnitude) and self.magnitude >= 0):

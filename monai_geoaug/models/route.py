@@ -42,6 +42,10 @@ class Route(NamedTuple):
     def momentum(self) -> Tensor:
         return self.heading * self.t if self.start is None else self.start.add(self.heading, alpha=self.t)
 
+    def growth(self) -> float:
+        """The logarithm of the factor by which the change of pose multiplies volumes."""
+        return 0.0 if self.stretch is None else self.t * float(np.trace(self.stretch))
+
 
 class Request(NamedTuple):
     """A route for the image on ``grid``, followed by the world affine ``motion`` if there is one."""

@@ -47,7 +47,7 @@ def _pick(rows: np.ndarray, count: int, rng: np.random.RandomState, without: int
 
 
 class GeodesicSubspace(FittedModel):
-    """Deforms a scan along the geodesic towards a random mix of other real scans' shapes, and a little beyond.
+    """Deforms a scan along the geodesic towards another real scan's shape, or a mix of several, and a little beyond.
 
     Example::
 
@@ -57,8 +57,6 @@ class GeodesicSubspace(FittedModel):
     """
 
     kind: ClassVar[str] = "subspace"
-    # A network is at its best on typical shapes, so views move towards their targets and never away.
-    view_t_range: ClassVar[tuple[float, float]] = (0.5, 1.2)
 
     def __init__(self, fitted: Fit, transform: Any = None, references: Cohort | None = None) -> None:
         super().__init__(fitted, transform)

@@ -54,7 +54,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         unlabelled: Any,
         transform: Any = None,
         image_key: Hashable | None = None,
-        appearance_prob: float = 0.5,
+        appearance_prob: float = 0.3,
         mask: bool = True,
         rescale: bool = True,
         progress: bool = True,
@@ -90,7 +90,8 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
             donors = [donor for donor in self._donors if donor.tie.group == tie.group]
             if key in result and donors and rng.random_sample() < self.appearance_prob:
                 donor, values = donors[rng.randint(len(donors))], images.voxels(result[key])
-                own, how = images.in_dims(values, ontos[key]), {"mask": self.mask, "rescale": self.rescale}
+                own = images.in_dims(values, ontos[key])
+                how = {"mask": self.mask, "rescale": self.rescale, "sharpen": self.sharpen}
                 values.copy_(lend(self._fitted, donor, tie, deformation, own, ontos[key], **how).view(values.shape))
         return results
 

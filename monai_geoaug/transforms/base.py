@@ -49,6 +49,7 @@ class GeodesicTransform(SeededTransform):
         ranges: tuple[Range, Range, Range],
         spatial_size: Sizes,
         device: str | torch.device | None,
+        sharpen: bool,
     ) -> None:
         if not 0 <= prob <= 1:
             raise ValueError(f"prob must be from 0 to 1, not {prob}.")
@@ -58,6 +59,7 @@ class GeodesicTransform(SeededTransform):
         check_draw_options(t_range, num_targets)
         self.model, self.t_range, self.num_targets = as_model(model), t_range, num_targets
         self.spatial_size, self.device, self._motion = spatial_size, keys.as_device(device), Motion(*ranges)
+        self.sharpen = sharpen
 
     def _sample(
         self,
@@ -139,6 +141,8 @@ class GeodesicTransform(SeededTransform):
         for (key, image), ((voxels, mode, padding), grid, onto), values in zip(
             sample.images.items(), jobs, deformation.resample(jobs), strict=True
         ):
+            if self.sharpen and mode == "bilinear" and not deformation.is_identity():
+                values = images.sharpened(values)
             results[key] = result = keys.output(images.shaped_like(values, voxels), image, grid.indices_of(onto))
             if isinstance(result, MetaTensor):
                 seen = onto if voxels.ndim == values.ndim and placement.kept_metadata(image) else Grid.of(result)

@@ -33,6 +33,7 @@ class RandGeodesicDeform(GeodesicTransform):
         num_targets: int | None = None,
         mode: str | None = None,
         padding_mode: str | float = "border",
+        sharpen: bool = False,
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -40,7 +41,7 @@ class RandGeodesicDeform(GeodesicTransform):
         device: str | torch.device | None = None,
     ) -> None:
         ranges = rotate_range, scale_range, translate_range
-        super().__init__(model, prob, t_range, num_targets, ranges, spatial_size, device)
+        super().__init__(model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen)
         self._readings = readings(["image"], mode, padding_mode)
 
     def __call__(
@@ -74,11 +75,14 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
         prob: how often a sample is deformed.
         t_range: t is uniform in it. At 0 a scan is unchanged, and at 1 it has its target's shape. None takes the
-            model's default, which for a subspace is (-1, 2).
-        num_targets: how many scans' shapes are mixed into that target. None takes the model's default.
+            model's default, which for a subspace is (0, 1.5).
+        num_targets: how many scans' shapes are mixed into that target. None takes the model's default, 1.
+            With a fixed t, use 2 or more: a single target leaves only as many shapes as there are scans.
         mode: ``"bilinear"``, ``"nearest"`` or ``"label"``, for all keys or for each. By default ``image`` and ``img``
             are bilinear, and ``label``, ``seg`` and ``mask`` are labels.
         padding_mode: ``"border"``, ``"reflection"``, ``"zeros"`` or a fill value, for all keys or for each.
+        sharpen: give deformed bilinear images back the detail that interpolation takes away, so that they are as
+            sharp as the scans that a network will be tested on.
         rotate_range: radians about the world's x, y and z axes. An entry ``f`` is uniform in ``(-f, f)``, a pair is
             its own bounds, and a single number is for the first axis alone, as for ``Rand3DElasticd``.
         scale_range: likewise, added to 1: at 0.1 the anatomy grows by a tenth.
@@ -107,6 +111,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         num_targets: int | None = None,
         mode: Modes = None,
         padding_mode: Paddings = "border",
+        sharpen: bool = False,
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -119,7 +124,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         MapTransform.__init__(self, keys, allow_missing_keys)
         self._readings = readings(self.keys, mode, padding_mode)
         ranges = rotate_range, scale_range, translate_range
-        GeodesicTransform.__init__(self, model, prob, t_range, num_targets, ranges, spatial_size, device)
+        GeodesicTransform.__init__(self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen)
         self.id_key, self.tie_key = self.model.id_key if id_key is None else id_key, tie_key
 
     def _given(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:

@@ -64,12 +64,12 @@ def test_a_copy_depends_on_its_seed_and_name_alone(run, saved, scans, files):
 
 
 def test_nothing_is_replaced_unless_asked(run, saved, scans):
-    run(f"augment {saved} {scans} -o out --fields --t-range 1 1")
+    run(f"augment {saved} {scans} -o out --fields --t-range 1 1.5")
     Path("out/images/phantom_000_aug000.nii.gz").unlink()
     before = contents("out")
     assert "--overwrite" in run(f"augment {saved} {scans} -o out --seed 1", fails=True)
     assert contents("out") == before
-    run(f"augment {saved} {scans} -o out --seed 1 --t-range 1 1 --overwrite")
+    run(f"augment {saved} {scans} -o out --seed 1 --t-range 0.5 1 --overwrite")
     assert not set(contents("out").values()) & set(before.values()), "an earlier draw's label or field is left"
 
 

@@ -168,7 +168,7 @@ def test_batch_of_skipped_and_deformed_items_is_inverted(files, model, load):
 
 
 def test_monai_s_test_time_augmentation(scan, model):
-    pipeline = mt.Compose([deform("image", model)]).set_random_state(0)
+    pipeline = mt.Compose([deform("image", model, t_range=(-1, 2), num_targets=2)]).set_random_state(0)
     augment = TestTimeAugmentation(
         pipeline, 4, inferrer_fn=lambda x: x, orig_key="image", return_full_data=True, progress=False
     )

@@ -180,8 +180,8 @@ def test_tiny_and_thin_images_stay_in_range(shape):
 
 def test_2d_model_deforms_pictures_and_one_slice_volumes_alike(files_2d, model_2d, load):
     scan = load(files_2d[0])
-    out = deform(model=model_2d)(scan)
-    slab = deform(model=model_2d)({key: scan[key][..., None] for key in KEYS})
+    out = deform(model=model_2d, t_range=(1, 1))(scan)
+    slab = deform(model=model_2d, t_range=(1, 1))({key: scan[key][..., None] for key in KEYS})
     assert not same(out["label"], scan["label"])
     assert same(slab["label"][..., 0], out["label"])
 

@@ -1,6 +1,7 @@
 """The tuned CPU kernels behind the same functions as ``plain``: tensors in, numba in between, tensors out."""
 
 from monai_geoaug.kernels.cpu.sampling import sample, slopes
+from monai_geoaug.kernels.cpu.sharpening import sharpen
 from monai_geoaug.kernels.cpu.shooting import peak_speed, rates, shoot
 from monai_geoaug.kernels.cpu.warping import compose, folds, locate, map_points, regrid, warp
 
@@ -13,6 +14,7 @@ __all__ = [
     "rates",
     "regrid",
     "sample",
+    "sharpen",
     "shoot",
     "slopes",
     "warp",

@@ -65,6 +65,7 @@ class MGAug(FittedModel):
 
     kind: ClassVar[str] = "mgaug"
     t_range: ClassVar[tuple[float, float]] = (1.0, 1.0)
+    view_t_range: ClassVar[tuple[float, float]] = t_range
     default_settings: ClassVar[RegistrationSettings] = RegistrationSettings(metric=SobolevMetric(), regularity=10.0)
     """A draw replaces a scan's shape. What a stiff registration misses of it would stay, and blur the modes."""
 
