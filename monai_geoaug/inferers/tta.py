@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -74,9 +75,9 @@ class GeodesicTTAInferer(Inferer):
         inferer: what runs the network on a view, such as a ``SlidingWindowInferer``.
         seed: the same seed and scan give the same views.
         include_original: whether the unwarped scan is the first of the views.
-        t_range: t is uniform in it. None is (0.5, 1.2) for a subspace, and any other model's own default.
-        num_targets: as for ``RandGeodesicDeformd``.
-        rotate_range: likewise.
+        t_range: t is uniform in it. None is (0.5, 1.2) for a subspace or a pretrained model, and any other's own.
+        num_targets: how many scans' shapes are mixed into a view's target. None is 2.
+        rotate_range: as for ``RandGeodesicDeformd``.
         scale_range: likewise.
         translate_range: likewise.
         padding_mode: what a view shows beyond the scan.
@@ -122,7 +123,7 @@ class GeodesicTTAInferer(Inferer):
         self.model, self.activation, self.fusion = as_model(model), activation, fusion
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
-        self.seed, self.num_targets = seed, num_targets
+        self.seed, self.num_targets = seed, num_targets or self.model.view_num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = device, progress
         self._motion = Motion(rotate_range, scale_range, translate_range)
@@ -160,10 +161,9 @@ class GeodesicTTAInferer(Inferer):
 
     def _views(self, placed: Placed, rng: np.random.RandomState, count: int, device: torch.device) -> list[Deformation]:
         tie, grid, _ = placed
-        routes = (self.model.draw(tie, rng, self.t_range, self.num_targets, blind=True) for _ in range(count))
-        return realise(
-            [Request(route, grid, self._motion.draw(rng, grid)) for route in routes], device, self.model.folds
-        )
+        draw = functools.partial(self.model.draw, tie, rng, self.t_range, self.num_targets, blind=True)
+        requests = (Request(views.largest(draw), grid, self._motion.draw(rng, grid)) for _ in range(count))
+        return realise([views.shifted(request, rng) for request in requests], device, self.model.folds)
 
     def _scores(self, run: Callable[[Tensor], Any], batch: Tensor) -> tuple[type, dict[Hashable, Tensor]]:
         output = run(batch)
@@ -192,6 +192,8 @@ class GeodesicTTAInferer(Inferer):
             for n, fusion in enumerate(row):
                 fusion.add(torch.atleast_1d(heads[name][n]), weight=1.0 if self.include_original else _FALLBACK_WEIGHT)
         del heads
+        if any(self.t_range):
+            scans = [views.sharpened(scan) for scan in scans]
         rngs, wanted = [np.random.RandomState(self.seed) for _ in scans], self.num_samples - self.include_original
         with tqdm(
             desc="Views", total=wanted, unit="view", leave=False, delay=_QUIET_SECONDS, disable=not self.progress

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, Resampling, images
-from monai_geoaug.geometry.grid import flat_axis
+from monai_geoaug.geometry.grid import flat_axis, homogeneous
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models import Model, Tie, placement
 from monai_geoaug.models.base import Placed
+from monai_geoaug.models.route import Request, Route
+
+_CANDIDATES = 4
+_SHIFT_VOXELS = 2.0
+_SHIFT_SHARE = 1 / 16  # Of a side, so that a thin slab stays in view.
+_SHARPNESS = 0.05  # Only a part of the blur, since most networks have been trained on interpolated samples too.
 
 
 def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Placed:
@@ -26,6 +34,28 @@ def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Pl
         return placed
     located = placement.vouched(images.in_dims(images.voxels(image), placed.grid), placed.grid)
     return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
+
+
+def largest(draw: Callable[[], Route]) -> Route:
+    """Of a few draws, the one that enlarges the anatomy most. A network's errors are of a size in voxels."""
+    if (first := draw()).stretch is None:
+        return first
+    return max([first, *(draw() for _ in range(_CANDIDATES - 1))], key=Route.growth)
+
+
+def shifted(request: Request, rng: np.random.RandomState) -> Request:
+    """A deformed view, moved by a voxel or two: a strided network's errors depend on where its strides fall."""
+    route, grid, motion = request
+    if route.t == 0:
+        return request
+    reach = np.minimum(_SHIFT_VOXELS, _SHIFT_SHARE * np.array(grid.shape))
+    shift = homogeneous(np.eye(grid.dims), grid.voxel_to_world[:-1, :-1] @ rng.uniform(-reach, reach))
+    return Request(route, grid, shift if motion is None else shift @ motion)
+
+
+def sharpened(image: Tensor) -> Tensor:
+    """What to resample for a view that is less blurred. Doing so beforehand takes one pass for all views."""
+    return images.sharpened(images.voxels(image), _SHARPNESS)
 
 
 def warped(image: Tensor, grid: Grid, deformation: Deformation, padding: Padding) -> Tensor:
