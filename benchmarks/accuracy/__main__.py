@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         nargs="?",
         default="run",
         choices=["run", "report", "tune"],
-        help="run: every cell, on the test splits. report: only those that are done. tune: the validation search.",
+        help="run: every cell, on the test splits. report: only those that are done. tune: the search for settings.",
     )
     parser.add_argument("--data", nargs="+", choices=list(DATA), default=list(DATA))
     parser.add_argument("--labels", nargs="+", type=int, choices=study.LABELS, default=study.LABELS)

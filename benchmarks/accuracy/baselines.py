@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.network import Augment
 from monai_geoaug import Deformation, kernels
-from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry import Grid, images
 from monai_geoaug.geometry.motion import Motion
 from monai_geoaug.kernels import LatticeMap
 
@@ -59,7 +59,7 @@ def bspline(strength: float) -> Field:
     return draw
 
 
-def warp(field: Field | None, ranges: Mapping[str, Any], prob: float, seed: int) -> Augment:
+def warp(field: Field | None, ranges: Mapping[str, Any], prob: float, sharpen: bool, seed: int) -> Augment:
     """A random affine, with a random field if one is given, on this share of the samples."""
     motion, rng = Motion(**ranges), np.random.RandomState(seed)
 
@@ -71,6 +71,7 @@ def warp(field: Field | None, ranges: Mapping[str, Any], prob: float, seed: int)
         if field is not None:
             before = grid.world_to_voxel @ deformation.pull.after
             deformation = Deformation(LatticeMap(before, field(grid, rng), grid.voxel_to_world), grid, grid)
-        return {"image": deformation(sample["image"]), "label": deformation(sample["label"], "label")}
+        image = deformation(sample["image"]).as_tensor()
+        return {"image": images.sharpened(image) if sharpen else image, "label": deformation(sample["label"], "label")}
 
     return augment

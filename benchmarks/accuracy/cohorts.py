@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ DATA = {
     "ixi-deep-brain": DataSet(16, 2.0, (32, 32, 32), patches=True, steps=800),
 }
 
+_TUNING_SCANS, _TUNING_SEED = 100, 100
+
 prepare = Compose([load, NormalizeIntensityd("image")])
 
 
@@ -41,24 +43,40 @@ def read(items: list[dict[str, str]]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Cohort:
-    """A training split, of which the seed picks some scans to keep their labels."""
+    """A training split, of which the seed picks some scans to keep their labels.
+
+    For ``tuning`` the seed picks others, and no test scan is scored.
+    """
 
     data: str
     labels: int
     seed: int
+    tuning: bool = False
 
-    def _order(self) -> list[int]:
-        return np.random.default_rng(self.seed).permutation(len(files(self.data))).tolist()
+    def _scans(self) -> list[dict[str, str]]:
+        return files(self.data)[: _TUNING_SCANS if self.tuning else None]
+
+    def _shuffled(self) -> list[dict[str, str]]:
+        items = self._scans()
+        return [items[n] for n in np.random.default_rng(self.seed + _TUNING_SEED * self.tuning).permutation(len(items))]
 
     def labelled(self) -> list[dict[str, str]]:
-        items = files(self.data)
-        return [items[n] for n in self._order()[: self.labels]]
+        return self._shuffled()[: self.labels]
 
     def unlabelled(self) -> list[dict[str, str]]:
-        items = files(self.data)
-        return [{"image": items[n]["image"]} for n in self._order()[self.labels :]]
+        return [{"image": item["image"]} for item in self._shuffled()[self.labels :]]
 
     def mixed(self, unlabelled: int | None = None) -> list[dict[str, str]]:
         """The labelled scans and this many others. In the split's order, so that all seeds share registrations."""
         chosen = {item["image"]: item for item in self.labelled() + self.unlabelled()[:unlabelled]}
         return [chosen[item["image"]] for item in files(self.data) if item["image"] in chosen]
+
+    def unseeded(self) -> Cohort:
+        """The same scans with no labels."""
+        return replace(self, labels=0, seed=0)
+
+    def scored(self) -> list[dict[str, str]]:
+        """The test split. For tuning, the validation split and the training scans left out, or else left unlabelled."""
+        if not self.tuning:
+            return files(self.data, "test")
+        return files(self.data, "validation") + (files(self.data)[_TUNING_SCANS:] or self._shuffled()[self.labels :])

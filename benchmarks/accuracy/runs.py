@@ -16,7 +16,7 @@ from benchmarks.accuracy.cohorts import DATA, Cohort, prepare, read
 from benchmarks.accuracy.fits import fitted
 from benchmarks.accuracy.network import RECIPE, Augment, Segmenter, train
 from benchmarks.accuracy.residual import restyled
-from benchmarks.data import KEYS, files, mean_dice
+from benchmarks.data import KEYS, mean_dice
 from monai_geoaug import (
     GeodesicSubspace,
     GeodesicTTAInferer,
@@ -31,7 +31,7 @@ from monai_geoaug.io import atomic_path
 
 _MODELS: dict[str, type[Model]] = {"random": RandomGeodesics, "mgaug": MGAug}
 _TEACHING: dict[str, Any] = {"num_samples": 8}
-_VIEW_OPTIONS = "num_samples", "fusion", "include_original", "num_targets", "padding_mode"
+_VIEW_OPTIONS = "num_samples", "fusion", "include_original", "padding_mode"
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,24 @@ class Arm:
         options: arguments of its field or its transform.
         model: arguments of its model or its fit. Under ``teacher``, the arm whose predictions guide that fit.
         affine: the strength of the random affine; see ``ranges``.
+        shift: the strength of its translation.
         prob: the share of the samples that are augmented.
+        sharpen: whether those are sharpened.
     """
 
     kind: str
     options: Mapping[str, Any] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
-    affine: float = 1.0
+    affine: float = 0.0
+    shift: float = 0.0
     prob: float = 1.0
+    sharpen: bool = False
 
 
-def ranges(strength: float, data: str) -> dict[str, Any]:
+def ranges(strength: float, shift: float, data: str) -> dict[str, Any]:
     """At strength one: 0.15 radians, a tenth in size and three voxels, about and along each axis."""
-    limits = {"rotate_range": 0.15, "scale_range": 0.1, "translate_range": 3 * DATA[data].spacing}
-    return {name: (limit * strength,) * 3 for name, limit in limits.items()}
+    limits = 0.15 * strength, 0.1 * strength, 3 * DATA[data].spacing * shift
+    return {f"{name}_range": (limit,) * 3 for name, limit in zip(("rotate", "scale", "translate"), limits, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,11 @@ class Run:
         return {**asdict(self.cohort), "arm": arm, "set": DATA[self.cohort.data], "recipe": RECIPE}
 
     def _augment(self) -> Augment:
-        arm, seed, motion = self.arm, self.cohort.seed, ranges(self.arm.affine, self.cohort.data)
+        arm, seed, motion = self.arm, self.cohort.seed, ranges(self.arm.affine, self.arm.shift, self.cohort.data)
         if arm.kind in ("affine", "elastic", "bspline"):
             draw = None if arm.kind == "affine" else getattr(baselines, arm.kind)(**arm.options)
-            return baselines.warp(draw, motion, arm.prob, seed)
-        options = {"prob": arm.prob, **arm.options, **motion}
+            return baselines.warp(draw, motion, arm.prob, arm.sharpen, seed)
+        options = {"prob": arm.prob, "sharpen": arm.sharpen, **arm.options, **motion}
         if arm.kind == "appearance":
             donors = self.cohort.unlabelled()
             return RandGeodesicAppearanced(KEYS, self._model(), unlabelled=donors, **options).set_random_state(seed)
@@ -106,9 +110,9 @@ class Run:
 
     def guesses(self) -> dict[str, str]:
         """For each unlabelled scan's file, that of this network's fused prediction."""
-        folder, network = store.path_of("guesses", self._key("train", _TEACHING), ""), self.network()
+        folder, network = store.path_of("guesses", self._key(_TEACHING), ""), self.network()
         folder.mkdir(exist_ok=True)
-        inferer = GeodesicTTAInferer(_atlas(self.cohort.data), activation="softmax", progress=False, **_TEACHING)
+        inferer = GeodesicTTAInferer(_atlas(self.cohort.unseeded()), activation="softmax", progress=False, **_TEACHING)
         paths = {item["image"]: folder / Path(item["image"]).name for item in self.cohort.unlabelled()}
         for image, path in paths.items():
             if not path.exists():
@@ -127,28 +131,36 @@ class Run:
         network.load_state_dict(weights)
         return network.eval().requires_grad_(False)
 
-    def dice(self, split: str, views: Mapping[str, Any] | None = None) -> float:
+    def dice(self, views: Mapping[str, Any] | None = None) -> float:
         """Mean Dice in percent. ``views`` are the inferer's arguments, with ``affine`` for its ranges' strength."""
-        return store.cached("dice", self._key(split, views), lambda: self._measured(split, views))
+        return store.cached("dice", self._key(views), lambda: self._measured(views))
 
-    def is_done(self, split: str, views: Mapping[str, Any] | None = None) -> bool:
-        return store.path_of("dice", self._key(split, views)).exists()
+    def is_done(self, views: Mapping[str, Any] | None = None) -> bool:
+        return store.path_of("dice", self._key(views)).exists()
 
-    def _key(self, split: str, views: Mapping[str, Any] | None) -> Any:
+    def _key(self, views: Mapping[str, Any] | None) -> Any:
         if views is not None:
-            views = {"t_range": GeodesicSubspace.view_t_range, **views}
+            views = {
+                "t_range": GeodesicSubspace.view_t_range,
+                "num_targets": GeodesicSubspace.view_num_targets,
+                **views,
+            }
             views = store.with_defaults(GeodesicTTAInferer, views, *_VIEW_OPTIONS)
-        return [self.settings(), split, views]
+        return [self.settings(), views]
 
-    def _measured(self, split: str, views: Mapping[str, Any] | None) -> float:
+    def _measured(self, views: Mapping[str, Any] | None) -> float:
         network, data = self.network(), self.cohort.data
-        scans = read(files(data, split))
+        items = self.cohort.scored()
+        scans = read(items)
         if views is None:
             scores = (network(scan["image"].as_tensor()[None]) for scan in scans)
         else:
             options = {name: value for name, value in views.items() if name != "affine"}
-            model, ties = _tied(data, split)
-            motion = ranges(views.get("affine", 0), data)
+            model, ties = (
+                _atlas(self.cohort.unseeded()),
+                [_tie(self.cohort.unseeded(), item["image"]) for item in items],
+            )
+            motion = ranges(*[views.get("affine", 0)] * 2, data)
             inferer = GeodesicTTAInferer(model, activation="softmax", progress=False, **options, **motion)
             scores = (
                 inferer(scan["image"][None], network, tie=tie).as_tensor()
@@ -159,13 +171,11 @@ class Run:
 
 
 @functools.cache
-def _atlas(data: str) -> Model:
+def _atlas(cohort: Cohort) -> Model:
     """The atlas of the training images. Views never use labels, so all seeds share it."""
-    return fitted(Cohort(data, 0, 0), "atlas")
+    return fitted(cohort, "atlas")
 
 
-@functools.cache
-def _tied(data: str, split: str) -> tuple[Model, list[Tensor]]:
-    model, scans = _atlas(data), read(files(data, split))
-    key = [model.fingerprint, data, split]
-    return model, store.cached("ties", key, lambda: [model.tie(scan["image"]).to_tensor() for scan in scans])
+def _tie(cohort: Cohort, path: str) -> Tensor:
+    model = _atlas(cohort)
+    return store.cached("ties", [model.fingerprint, path], lambda: model.tie(path).to_tensor())

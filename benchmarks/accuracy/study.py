@@ -1,4 +1,4 @@
-"""The arms of the study, as the validation search left them, and the cells in which each is run."""
+"""The arms of the study, as the search left them, and the cells in which each is run."""
 
 from __future__ import annotations
 
@@ -31,17 +31,44 @@ ARMS: dict[str, tuple[str, Arm]] = {
     "appearance-t1": ("Real appearance at t = 1", Arm("appearance", {"t_range": (1, 1)})),
     "residual": ("Learned appearance", Arm("residual")),
     "feedback": ("Real appearance, second fit guided by predictions", Arm("appearance")),
+    "affine-sharp": ("Affine, sharpened", Arm("affine", sharpen=True)),
+    "elastic-sharp": ("Affine and elastic, sharpened", Arm("elastic", sharpen=True)),
+    "atlas-sharp": ("Atlas subspace, sharpened", Arm("atlas", sharpen=True)),
 }
 VIEWS: dict[str, dict[str, Any]] = {"affine": {"t_range": (0, 0), "affine": 0.5}, "geodesic": {}}
 
-# Every arm gets the affine that was best for the baselines, whose fields are tuned for each data set too.
-_AFFINE: dict[str, dict[str, Any]] = {HIPPOCAMPUS: {"affine": 1.7, "prob": 0.8}, BRAIN: {"affine": 1.0, "prob": 1.0}}
-_FIELDS: dict[tuple[str, str], dict[str, Any]] = {
-    (HIPPOCAMPUS, "elastic"): {"sigma": (4, 6), "magnitude": (100, 300)},
-    (HIPPOCAMPUS, "bspline"): {"strength": 1.5},
-    (BRAIN, "elastic"): {"sigma": (5, 7), "magnitude": (100, 300)},
-    (BRAIN, "bspline"): {"strength": 2.5},
+# The best trial of each kind in the search. The other learned arms take the atlas's affine and share of samples.
+_TUNED: dict[tuple[str, int], list[Arm]] = {
+    (HIPPOCAMPUS, 5): [
+        Arm("affine", affine=1.7, shift=0.7, prob=0.85),
+        Arm("elastic", {"sigma": (2.5, 3.5), "magnitude": (32, 96)}, affine=1.2, shift=0.7, prob=0.85),
+        Arm("bspline", {"strength": 2.5}, affine=1.2, shift=0.7, prob=0.85),
+        Arm("atlas", affine=1.7, shift=0.7, prob=0.85),
+    ],
+    (HIPPOCAMPUS, 20): [
+        Arm("affine", affine=1.4, shift=0.7, prob=0.7),
+        Arm("elastic", {"sigma": (3, 4), "magnitude": (30, 90)}, affine=0.8, shift=0.5, prob=0.6),
+        Arm("atlas", shift=0.5, prob=0.7),
+    ],
+    (HIPPOCAMPUS, 140): [Arm("affine", affine=0.8, shift=0.5, prob=0.5)],
+    (BRAIN, 1): [
+        Arm("affine", affine=1.4, shift=0.3, prob=0.7),
+        Arm("elastic", {"sigma": (5, 7), "magnitude": (100, 300)}, affine=1.4, shift=0.3, prob=0.7),
+        Arm("bspline", {"strength": 2.5}, affine=1.4, shift=0.3, prob=0.7),
+        Arm("atlas", prob=0.8),
+    ],
+    (BRAIN, 5): [
+        Arm("affine", affine=1.4, shift=0.3, prob=0.6),
+        Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, affine=1.4, shift=0.3, prob=0.6),
+        Arm("atlas", prob=0.8),
+    ],
+    (BRAIN, 20): [
+        Arm("affine", affine=0.8, prob=0.5),
+        Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, affine=0.8, prob=0.5),
+        Arm("atlas", prob=0.8),
+    ],
 }
+_TUNED[HIPPOCAMPUS, 1] = _TUNED[HIPPOCAMPUS, 5]
 _ALL_SCANS = {HIPPOCAMPUS: 140, BRAIN: 20}
 _ONE_LABEL_ONLY = "appearance-t1", "residual", "feedback"
 
@@ -58,18 +85,21 @@ class Cell(NamedTuple):
 
     def run(self, seed: int) -> Run:
         arm = ARMS[self.arm][1]
-        # The upper bound keeps the mild affine: with every scan labelled, there is less variety to make up.
-        if self.arm != "none" and self != upper_bound(self.data):
-            arm = replace(arm, options=_FIELDS.get((self.data, self.arm), arm.options), **_AFFINE[self.data])
+        if self.arm != "none":
+            tuned = {trial.kind: trial for trial in _TUNED[self.data, self.labels]}
+            like = tuned.get("affine" if arm.kind == "random" else arm.kind) or tuned["atlas"]
+            arm = replace(
+                arm, options=like.options or arm.options, affine=like.affine, shift=like.shift, prob=like.prob
+            )
         if self.arm == "feedback":
             arm = replace(arm, model={"teacher": arm})
         return Run(Cohort(self.data, self.labels, seed), arm)
 
     def dice(self, seed: int) -> float:
-        return self.run(seed).dice("test", VIEWS.get(self.views or ""))
+        return self.run(seed).dice(VIEWS.get(self.views or ""))
 
     def is_done(self, seed: int) -> bool:
-        return self.run(seed).is_done("test", VIEWS.get(self.views or ""))
+        return self.run(seed).is_done(VIEWS.get(self.views or ""))
 
 
 def upper_bound(data: str) -> Cell:
@@ -78,7 +108,7 @@ def upper_bound(data: str) -> Cell:
 
 def _cells(data: str, labels: int, arms: list[str]) -> Iterator[Cell]:
     for arm in arms:
-        views = {"atlas": VIEWS, "elastic": VIEWS, "appearance": ["geodesic"]}.get(arm, ())
+        views = {"atlas": VIEWS, "elastic": VIEWS, "appearance": ["geodesic"], "atlas-sharp": ["geodesic"]}.get(arm, ())
         yield from (Cell(data, labels, arm, name) for name in (None, *views))
 
 
@@ -87,6 +117,7 @@ def cells() -> list[Cell]:
     found = [
         *_cells(HIPPOCAMPUS, 5, [arm for arm in ARMS if arm not in _ONE_LABEL_ONLY]),
         *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith("-labelled")]),
+        *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith("-sharp")]),
         *map(upper_bound, DATA),
     ]
     for data in DATA:

@@ -26,7 +26,6 @@ def small_study(tmp_path, monkeypatch):
     yield tmp_path
     torch.set_num_threads(threads)
     runs._atlas.cache_clear()
-    runs._tied.cache_clear()
 
 
 def test_a_second_run_trains_nothing_and_reports_the_same(small_study, monkeypatch):
