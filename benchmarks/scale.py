@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import time
@@ -20,8 +21,9 @@ from monai_geoaug import GeodesicSubspace, RandGeodesicDeformd, load_model
 
 def _fit(count: int) -> list[float]:
     GeodesicSubspace.fit(files("hippocampus", "validation")[:3], progress=False)
+    scans = list(itertools.islice(itertools.cycle(files("hippocampus")), count))
     start, models = time.perf_counter(), []
-    memory = extra_memory(lambda: models.append(GeodesicSubspace.fit(files("hippocampus")[:count], progress=False)))
+    memory = extra_memory(lambda: models.append(GeodesicSubspace.fit(scans, progress=False)))
     return [
         time.perf_counter() - start,
         memory,
@@ -31,7 +33,7 @@ def _fit(count: int) -> list[float]:
 
 def cohort() -> None:
     header = "Hippocampus scans, one thread", "Seconds", "Extra memory, MB", "The model's size, MB"
-    table(header, ([count, *alone(_fit, count)] for count in (14, 140)))
+    table(header, ([count, *alone(_fit, count)] for count in (14, 140, 420)))
 
 
 def volume() -> None:

@@ -27,7 +27,8 @@ DATA = {
     "ixi-deep-brain": DataSet(16, 2.0, (32, 32, 32), patches=True, steps=800),
 }
 
-_TUNING_SCANS, _TUNING_SEED = 100, 100
+_TUNING_SCANS = {"hippocampus": 100, "ixi-deep-brain": 12}
+_TUNING_SEED = 100
 
 prepare = Compose([load, NormalizeIntensityd("image")])
 
@@ -45,7 +46,8 @@ def read(items: list[dict[str, str]]) -> list[dict[str, Any]]:
 class Cohort:
     """A training split, of which the seed picks some scans to keep their labels.
 
-    For ``tuning`` the seed picks others, and no test scan is scored.
+    For ``tuning`` the seed picks others, and some scans are held out of the fit to be scored. Scoring a scan whose
+    shape a model has learned would flatter it.
     """
 
     data: str
@@ -54,7 +56,7 @@ class Cohort:
     tuning: bool = False
 
     def _scans(self) -> list[dict[str, str]]:
-        return files(self.data)[: _TUNING_SCANS if self.tuning else None]
+        return files(self.data)[: _TUNING_SCANS[self.data] if self.tuning else None]
 
     def _shuffled(self) -> list[dict[str, str]]:
         items = self._scans()
@@ -76,7 +78,7 @@ class Cohort:
         return replace(self, labels=0, seed=0)
 
     def scored(self) -> list[dict[str, str]]:
-        """The test split. For tuning, the validation split and the training scans left out, or else left unlabelled."""
+        """The test split. For tuning, the validation split and the training scans that no fit then sees."""
         if not self.tuning:
             return files(self.data, "test")
-        return files(self.data, "validation") + (files(self.data)[_TUNING_SCANS:] or self._shuffled()[self.labels :])
+        return files(self.data, "validation") + files(self.data)[_TUNING_SCANS[self.data] :]

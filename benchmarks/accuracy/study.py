@@ -55,17 +55,17 @@ _TUNED: dict[tuple[str, int], list[Arm]] = {
         Arm("affine", affine=1.4, shift=0.3, prob=0.7),
         Arm("elastic", {"sigma": (5, 7), "magnitude": (100, 300)}, affine=1.4, shift=0.3, prob=0.7),
         Arm("bspline", {"strength": 2.5}, affine=1.4, shift=0.3, prob=0.7),
-        Arm("atlas", prob=0.8),
+        Arm("atlas", affine=0.7, shift=0.2, prob=0.7),
     ],
     (BRAIN, 5): [
         Arm("affine", affine=1.4, shift=0.3, prob=0.6),
         Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, affine=1.4, shift=0.3, prob=0.6),
-        Arm("atlas", prob=0.8),
+        Arm("atlas", affine=0.7, shift=0.2, prob=0.7),
     ],
     (BRAIN, 20): [
         Arm("affine", affine=0.8, prob=0.5),
         Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, affine=0.8, prob=0.5),
-        Arm("atlas", prob=0.8),
+        Arm("atlas", affine=0.7, shift=0.2, prob=0.7),
     ],
 }
 _TUNED[HIPPOCAMPUS, 1] = _TUNED[HIPPOCAMPUS, 5]

@@ -13,7 +13,7 @@ Motion = tuple[float, float, float]
 """An arm's ``affine``, ``shift`` and ``prob``."""
 Pair = tuple[float, float]
 
-_SEEDS = {HIPPOCAMPUS: 4, BRAIN: 2}
+_SEEDS = {HIPPOCAMPUS: 4, BRAIN: 3}
 
 
 def _arm(kind: str, motion: Motion, model: dict[str, Any] | None = None, sharpen: bool = False, **options: Any) -> Arm:
@@ -33,7 +33,7 @@ def _learned(motion: Motion, kind: str = "atlas", regularity: float = 50.0, **op
     return _arm(kind, motion, {"label_weight": 0.0, "regularity": regularity}, **options)
 
 
-_STRONG, _PLAIN = (1.7, 0.7, 0.85), (0, 0, 0.8)
+_STRONG, _MILD, _PLAIN = (1.7, 0.7, 0.85), (0.7, 0.2, 0.7), (0, 0, 0.8)
 _PAPER: dict[str, Any] = {"t_range": (-1, 2), "num_targets": 2}
 _TRIALS: dict[tuple[str, int], list[Arm]] = {
     (HIPPOCAMPUS, 5): [
@@ -69,7 +69,7 @@ _TRIALS: dict[tuple[str, int], list[Arm]] = {
             *((motion, (2.5, 3.5), (30, 90)) for motion in ((0.6, 0, 0.9), (1.2, 0.3, 0.7))),
         ),
         *(_arm("bspline", (1.4, 0.3, 0.7), strength=strength) for strength in (1.3, 2.5)),
-        _learned(_PLAIN),
+        *map(_learned, (_PLAIN, _MILD, (1.4, 0.3, 0.7))),
         _learned(_PLAIN, t_range=(0, 2), num_targets=2),
         _learned(_PLAIN, "appearance", appearance_prob=0.25),
         *(_learned(_PLAIN, "appearance", t_range=(0, 2), num_targets=2, appearance_prob=p) for p in (0.3, 0.5)),
@@ -85,17 +85,17 @@ _TRIALS: dict[tuple[str, int], list[Arm]] = {
             ((0.3, 0, 0.8), (4, 6), (60, 180)),
             ((1, 0, 0.6), (7, 9), (150, 450)),
         ),
-        *map(_learned, (_PLAIN, (0, 0, 0.6), (0, 0, 1), (0, 0.3, 0.8), (0, 1, 1), (0.6, 0, 0.6))),
-        *(_learned(motion, **_PAPER) for motion in (_PLAIN, (1, 1, 1))),
+        *map(_learned, (_PLAIN, _MILD, (1.4, 0.3, 0.6), (0, 0, 0.6), (0, 0, 1), (0, 0.3, 0.8), (0, 1, 1))),
+        *(_learned(motion, **_PAPER) for motion in (_PLAIN, _MILD, (1, 1, 1))),
         *(_learned(_PLAIN, t_range=(least, 1.5)) for least in (-0.5, 0.5)),
         _learned(_PLAIN, t_range=(0, 2), num_targets=2),
         _learned((0, 0, 0.7), num_targets=2),
         _learned((0, 0, 0.9), sharpen=True),
         _arm("atlas", _PLAIN),
     ],
-    (BRAIN, 20): [*_affine((1.4, 0.3, 0.6), (0.8, 0, 0.5)), *map(_learned, (_PLAIN, (0, 0, 0.5)))],
+    (BRAIN, 12): _affine((1.4, 0.3, 0.6), (0.8, 0, 0.5)),
 }
-_VIEWED = {HIPPOCAMPUS: _learned(_STRONG), BRAIN: _learned(_PLAIN)}
+_VIEWED = {HIPPOCAMPUS: _learned(_STRONG), BRAIN: _learned(_MILD)}
 _VIEWS: list[dict[str, Any]] = [
     {},
     *({"t_range": (0, 0), "affine": strength} for strength in (0.25, 0.5, 1)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,7 +64,8 @@ class GeodesicTTAInferer(Inferer):
     """Predict on deformed views of each scan, warp the predictions back with the true inverse, and fuse them.
 
     It takes the place of another inferer, and returns scores on the network's own scale: the log of the mean softmax,
-    or the logit of the mean sigmoid. A view counts only for the voxels that stayed inside it.
+    or the logit of the mean sigmoid. A view counts only for the voxels that stayed inside it. Deformed views
+    favour targets with larger anatomy, are shifted by up to two voxels, and are slightly sharpened.
 
     Args:
         model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
@@ -161,8 +161,8 @@ class GeodesicTTAInferer(Inferer):
 
     def _views(self, placed: Placed, rng: np.random.RandomState, count: int, device: torch.device) -> list[Deformation]:
         tie, grid, _ = placed
-        draw = functools.partial(self.model.draw, tie, rng, self.t_range, self.num_targets, blind=True)
-        requests = (Request(views.largest(draw), grid, self._motion.draw(rng, grid)) for _ in range(count))
+        routes = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
+        requests = (Request(route, grid, self._motion.draw(rng, grid)) for route in routes)
         return realise([views.shifted(request, rng) for request in requests], device, self.model.folds)
 
     def _scores(self, run: Callable[[Tensor], Any], batch: Tensor) -> tuple[type, dict[Hashable, Tensor]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,11 +36,12 @@ def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Pl
     return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
 
 
-def largest(draw: Callable[[], Route]) -> Route:
-    """Of a few draws, the one that enlarges the anatomy most. A network's errors are of a size in voxels."""
-    if (first := draw()).stretch is None:
-        return first
-    return max([first, *(draw() for _ in range(_CANDIDATES - 1))], key=Route.growth)
+def largest(model: Model, tie: Tie, rng: np.random.RandomState, t_range: Sequence[float], num_targets: int) -> Route:
+    """Of a few draws at one t, that which enlarges the anatomy most. A network's errors are of a size in voxels."""
+    first = model.draw(tie, rng, t_range, num_targets, blind=True)
+    count = 0 if first.stretch is None else _CANDIDATES - 1
+    others = (model.draw(tie, rng, (first.t, first.t), num_targets, blind=True) for _ in range(count))
+    return max([first, *others], key=Route.growth)
 
 
 def shifted(request: Request, rng: np.random.RandomState) -> Request:

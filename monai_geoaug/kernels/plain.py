@@ -51,14 +51,18 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
 
 
 def sharpen(values: Tensor, amount: float) -> Tensor:
-    """(channels, *spatial) values less ``amount`` times their Laplacian. No channel leaves its range."""
-    result, axes = values.clone(), tuple(range(1, values.ndim))
-    for axis in axes:
-        steps = values.diff(dim=axis)
-        result.narrow(axis, 0, steps.shape[axis]).sub_(steps, alpha=amount)
-        result.narrow(axis, 1, steps.shape[axis]).add_(steps, alpha=amount)
-    # Not clamp, through which one NaN would reach its whole channel.
-    return result.fmax(values.amin(axes, keepdim=True)).fmin(values.amax(axes, keepdim=True))
+    """(channels, *spatial) values less ``amount`` times their Laplacian. No channel leaves its finite range.
+
+    An axis counts at a voxel only if both steps along it are finite and not zero, so what is flat stays so.
+    """
+    result, axes, finite = values.clone(), tuple(range(1, values.ndim)), values.isfinite()
+    for axis in (axis for axis in axes if values.shape[axis] > 2):
+        steps, inner = values.diff(dim=axis), values.shape[axis] - 2
+        before, after = steps.narrow(axis, 0, inner), steps.narrow(axis, 1, inner)
+        bend = after - before
+        result.narrow(axis, 1, inner).sub_(bend.where(bend.isfinite() & (before != 0) & (after != 0), 0), alpha=amount)
+    low, high = values.where(finite, torch.inf).amin(axes, True), values.where(finite, -torch.inf).amax(axes, True)
+    return result.clamp(low, high).where(finite, values)
 
 
 def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:

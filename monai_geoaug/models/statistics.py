@@ -28,6 +28,8 @@ class ShapeStatistics(FittedModel):
     """
 
     kind: ClassVar[str] = "statistics"
+    num_targets: ClassVar[int] = 2
+    """A single Gaussian target has longer tails than a real one, and its draws would often be shortened."""
 
     def __init__(self, fitted: Fit, momenta: Tensor, logs: Tensor, cohort_size: int, card: Mapping[str, str]) -> None:
         """The first row of ``momenta`` and of ``logs`` is the mean, and each other one standard deviation of a mode."""

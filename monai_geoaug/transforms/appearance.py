@@ -28,7 +28,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         model: an atlas subspace or an MGAug model, its path, or a pretrained name.
         prob: how often a sample is deformed.
         unlabelled: the scans that lend their appearance, given as to ``fit``. They are held in memory, and any that
-            were not in the fit are registered now. Their labels, if they have any, are ignored.
+            were not in the fit are registered now. Their labels, if they have any, are not used.
         transform: their deterministic preprocessing, which should be the samples' own.
         image_key: the key that takes on their appearance, and where their dictionaries have the image. By default,
             the first bilinear key.

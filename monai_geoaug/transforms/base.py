@@ -142,7 +142,7 @@ class GeodesicTransform(SeededTransform):
             sample.images.items(), jobs, deformation.resample(jobs), strict=True
         ):
             if self.sharpen and mode == "bilinear" and not deformation.is_identity():
-                values = images.sharpened(values)
+                values = images.sharpened(values, padding=padding)
             results[key] = result = keys.output(images.shaped_like(values, voxels), image, grid.indices_of(onto))
             if isinstance(result, MetaTensor):
                 seen = onto if voxels.ndim == values.ndim and placement.kept_metadata(image) else Grid.of(result)

@@ -76,7 +76,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         prob: how often a sample is deformed.
         t_range: t is uniform in it. At 0 a scan is unchanged, and at 1 it has its target's shape. None takes the
             model's default, which for a subspace is (0, 1.5).
-        num_targets: how many scans' shapes are mixed into that target. None takes the model's default, 1.
+        num_targets: how many scans' shapes are mixed into that target. None is 1 for a subspace.
             With a fixed t, use 2 or more: a single target leaves only as many shapes as there are scans.
         mode: ``"bilinear"``, ``"nearest"`` or ``"label"``, for all keys or for each. By default ``image`` and ``img``
             are bilinear, and ``label``, ``seg`` and ``mask`` are labels.

@@ -65,3 +65,13 @@ def test_differences_are_paired_by_seed():
     }
     assert "| Atlas subspace | 2 | 78.00 ± 7.07 | +2.00 ± 0.00 | 25% |" in report.tables(results)
     assert "| Random geodesics | 1 | 72.00 | +1.00 | 8% |" in report.tables(results)
+
+
+def test_tuning_scores_only_scans_that_are_neither_fitted_nor_for_testing(small_study, monkeypatch):
+    split = small_study / HIPPOCAMPUS / "split.json"
+    names = json.loads(split.read_text())
+    split.write_text(json.dumps({**names, "train": names["train"][:5], "validation": names["train"][5:]}))
+    monkeypatch.setitem(cohorts._TUNING_SCANS, HIPPOCAMPUS, 3)
+    cohort = Cohort(HIPPOCAMPUS, 2, 0, tuning=True)
+    fitted, scored = ({item["image"][-10:-7] for item in items} for items in (cohort.mixed(), cohort.scored()))
+    assert (fitted, scored) == ({"000", "001", "002"}, {"003", "004", "005"})

@@ -167,5 +167,6 @@ def test_cuda_graphs_and_compiled_warps_equal_the_plain_kernels():
 @pytest.mark.parametrize("shape", [*SHAPES, (5, 6, 1), (1, 1)])
 def test_sharpen(shape):
     values = noise(2, *shape[::-1]).permute(0, *range(len(shape), 0, -1))
+    values = values.mul(4).round()
     values[(1, *(0,) * len(shape))] = np.nan
     torch.testing.assert_close(cpu.sharpen(values, 0.1), plain.sharpen(values, 0.1), equal_nan=True)
