@@ -12,7 +12,7 @@ from monai_geoaug.models import (
     load_model,
 )
 from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
-from monai_geoaug.registration import RegistrationSettings, register
+from monai_geoaug.registration import RegistrationSettings, propagate_labels, register
 from monai_geoaug.report import preview
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
 from monai_geoaug.transforms.appearance import (
@@ -63,6 +63,7 @@ __all__ = [
     "TrainingSettings",
     "load_model",
     "preview",
+    "propagate_labels",
     "register",
     "train_jointly",
 ]

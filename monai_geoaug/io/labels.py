@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 _MODULUS = 1_000_000_007  # A prime that leaves room to add two residues in int32.
+_MOST_VALUES = 4096
 
 
 def class_map(label: np.ndarray) -> np.ndarray:
@@ -35,3 +38,33 @@ def class_map(label: np.ndarray) -> np.ndarray:
 def _is_background(mask: np.ndarray, others: np.ndarray) -> bool:
     """Whether a mask avoids the others and fills most of what they leave. Padding may keep it from filling all."""
     return bool(not (mask & others).any() and 2 * np.count_nonzero(mask) > np.count_nonzero(~others))
+
+
+def numbered(labels: Sequence[np.ndarray], names: Sequence[str]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The (channels, classes) values that some segmentations hold, and each one as (*spatial) int32 indices into them.
+
+    Unlike ``class_map`` this loses nothing, be they colours or overlapping masks. The background comes first: it is
+    zero in every channel, or else the commonest value.
+    """
+    tables, codes, counts = [], [], []
+    for label, name in zip(labels, names, strict=True):
+        if len(label) != len(labels[0]):
+            raise ValueError(f"{names[0]} has {len(labels[0])} channel(s), but {name} has {len(label)}.")
+        flat, code = label.reshape(len(label), -1), np.zeros(label[0].size, np.int64)
+        for channel in flat:
+            values = np.unique(channel)
+            code = code * len(values) + np.searchsorted(values, channel)
+            present = np.unique(code)
+            if len(present) > _MOST_VALUES:
+                raise ValueError(f"{name} has over {_MOST_VALUES} different values, so it is no segmentation.")
+            code = np.searchsorted(present, code)
+        table = np.empty((len(flat), len(present)), flat.dtype)
+        table[:, code] = flat
+        tables.append(table)
+        codes.append(code.astype(np.int32).reshape(label.shape[1:]))
+        counts.append(np.bincount(code))
+    palette, places = np.unique(np.hstack(tables), axis=1, return_inverse=True)
+    background = np.where(palette.any(0), np.bincount(places.ravel(), np.hstack(counts)), np.inf).argmax()
+    order = np.argsort(np.arange(palette.shape[1]) != background, kind="stable")
+    renumbered = np.split(np.argsort(order)[places.ravel()].astype(np.int32), np.cumsum(list(map(len, counts)))[:-1])
+    return palette[:, order], [own[code] for own, code in zip(renumbered, codes, strict=True)]

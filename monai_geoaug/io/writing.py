@@ -17,6 +17,7 @@ from monai.data.utils import orientation_ras_lps, to_affine_nd
 from torch import Tensor
 
 from monai_geoaug.geometry.deformation import Deformation
+from monai_geoaug.geometry.grid import Grid
 from monai_geoaug.geometry.images import voxels
 from monai_geoaug.io import files
 from monai_geoaug.io.reading import file_layout, read_image
@@ -70,19 +71,41 @@ def write_like(values: Tensor, original: files.PathLike, path: files.PathLike) -
     with atomic_path(path) as temporary:
         if suffix in files.NIFTI and files.suffix(source) in files.NIFTI:
             _with_header(array, nibabel.load(source)).to_filename(temporary)
-            return
-        array = _stored(array, voxels(like).numpy().dtype)
-        if suffix in _LOSSLESS_PICTURES:
-            _write_picture(array, source, temporary)
-        elif suffix == ".npy":
-            np.save(temporary, array)
-        elif suffix in files.NIFTI:
-            affine = to_affine_nd(3, like.affine.numpy())
-            # NIfTI keeps its channels on the fourth axis, even for a picture.
-            array = array[:, :, None] if like.ndim == 3 and array.ndim == 3 else array
-            nibabel.Nifti1Image(array, affine, dtype=array.dtype).to_filename(temporary)
         else:
-            _write_with_itk(array, like, temporary)
+            _write_array(_stored(array, voxels(like).numpy().dtype), like, source, temporary)
+
+
+def label_suffix(example: Any, grid: Grid) -> str:
+    """The suffix for a label on ``grid``: that of the ``example`` label's file, if its format can hold that grid."""
+    paths = files.paths_in(example)
+    suffix = output_suffix(paths[0]) if len(paths) == 1 else ".nii.gz"
+    in_pixels = np.array_equal(grid.voxel_to_world, np.eye(grid.dims + 1))
+    return suffix if in_pixels or suffix in (*files.NIFTI, *files.ITK_SINGLE) else ".nii.gz"
+
+
+def write_label(label: MetaTensor, example: Any, path: Path) -> None:
+    """Write a channel-first label to a path with its ``label_suffix``. A picture takes the colours of ``example``."""
+    values = voxels(label).numpy()
+    array = values[0] if len(values) == 1 else np.moveaxis(values, 0, -1)
+    with atomic_path(path) as temporary:
+        _write_array(array, label, os.path.expanduser(next(iter(files.paths_in(example)), "")), temporary)
+
+
+def _write_array(array: np.ndarray, like: MetaTensor, original: str, path: Path) -> None:
+    """Write an array whose channels, if it has any, come last, with the affine of ``like``."""
+    suffix = files.suffix(path)
+    if suffix in _LOSSLESS_PICTURES:
+        _write_picture(array, original, path)
+    elif suffix == ".npy":
+        np.save(path, array)
+    elif suffix in files.NIFTI:
+        affine = to_affine_nd(3, like.affine.numpy())
+        # NIfTI keeps its channels on the fourth axis, even for a picture.
+        array = array[:, :, None] if like.ndim == 3 and array.ndim == 3 else array
+        array = array.astype(np.uint8) if array.dtype == bool else array
+        nibabel.Nifti1Image(array, affine, dtype=array.dtype).to_filename(path)
+    else:
+        _write_with_itk(array, like, path)
 
 
 def write_field(deformation: Deformation, path: files.PathLike) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from monai_geoaug.geometry import Deformation, ShapeSpace
-from monai_geoaug.io import as_scan
-from monai_geoaug.kernels import full_precision
+from monai_geoaug.io import Scan, as_scan
+from monai_geoaug.kernels import LatticeMap, full_precision
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import RegistrationSettings, levels, match
 from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.volume import Subject
 
 _MOST_VOXELS = 128  # Across the anatomy.
 _MOST_CELLS = 48
@@ -53,20 +54,28 @@ def register(
         deformation = register("a.nii.gz", "b.nii.gz")
         labels_on_b = deformation(labels_of_a, mode="label")
     """
-    settings = settings or RegistrationSettings()
     with registering():
         scans = as_scan(moving, "the moving image"), as_scan(fixed, "the fixed image")
-        if scans[0].grid.dims != scans[1].grid.dims:
-            raise ValueError(
-                " but ".join(f"{scan.name} is {scan.grid.dims}D" for scan in scans) + ": they cannot be registered."
-            )
+        check_same_dims(*scans)
         source, still = (subject_of(scan, channel, device) for scan in scans)
-        (pose,) = align(still, [source], settings.similarity)
-        box = still.anatomy.squared()
-        spacing = np.maximum(box.spacing, box.size / _MOST_VOXELS)
-        cell = max(_VOXELS_PER_CELL * np.prod(spacing) ** (1 / box.dims), box.size / _MOST_CELLS)
-        space = ShapeSpace(box, settings.metric, box.size).with_cell(cell)
-        scales = levels(space, spacing, settings.evaluations)
-        momenta = match(source.transformed(np.linalg.inv(pose)), [still], scales, settings)
-        pull = space.as_map(space.shoot(momenta).inverse[0].cpu()).between(np.eye(len(pose)), pose)
-    return Deformation(pull, source.grid, still.grid)
+        pull = pull_between(source, still, settings or RegistrationSettings())
+    return Deformation(pull._replace(displacement=pull.displacement.cpu()), source.grid, still.grid)
+
+
+def check_same_dims(*scans: Scan) -> None:
+    if len({scan.grid.dims for scan in scans}) > 1:
+        raise ValueError(
+            " but ".join(f"{scan.name} is {scan.grid.dims}D" for scan in scans) + ": they cannot be registered."
+        )
+
+
+def pull_between(source: Subject, still: Subject, settings: RegistrationSettings) -> LatticeMap:
+    """From the world of ``still`` to the same anatomy in that of ``source``."""
+    (pose,) = align(still, [source], settings.similarity)
+    box = still.anatomy.squared()
+    spacing = np.maximum(box.spacing, box.size / _MOST_VOXELS)
+    cell = max(_VOXELS_PER_CELL * np.prod(spacing) ** (1 / box.dims), box.size / _MOST_CELLS)
+    space = ShapeSpace(box, settings.metric, box.size).with_cell(cell)
+    scales = levels(space, spacing, settings.evaluations)
+    momenta = match(source.transformed(np.linalg.inv(pose)), [still], scales, settings)
+    return space.as_map(space.shoot(momenta).inverse[0]).between(np.eye(len(pose)), pose)

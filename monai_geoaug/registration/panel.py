@@ -1,0 +1,114 @@
+"""The labelled scans whose labels are carried to others, and which of their registrations to believe."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.geometry import affine, images
+from monai_geoaug.io import Scan
+from monai_geoaug.io.labels import numbered
+from monai_geoaug.io.scan import realised
+from monai_geoaug.registration.guide import dice
+from monai_geoaug.registration.lddmm import RegistrationSettings
+from monai_geoaug.registration.pair import check_same_dims, pull_between
+from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.voting import Voter, agreement, vote
+
+# Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
+_LEAST_SHARE = 0.8  # Of the typical agreement.
+_THRESHOLDS = 0.35, 0.6  # The upper one is for sources that are unusually alike, such as two scans of one patient.
+_MOST_STRETCH = {2: 4.0, 3: 2.5}
+_TRIED_SOURCES, _TRIED_UNLABELLED = 3, 5
+_LEAST_TRIED_VOXELS = 100  # A smaller class may miss its place by a voxel and overlap nothing.
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """The labelled scans, ready to vote. Their labels are indices into the (channels, classes) ``palette``."""
+
+    sources: Sequence[tuple[Subject, Volume]]
+    palette: np.ndarray
+    settings: RegistrationSettings
+
+    @classmethod
+    def of(
+        cls,
+        scans: Sequence[Scan],
+        labels: Sequence[Any],
+        prepare: Callable[..., Subject],
+        settings: RegistrationSettings,
+    ) -> Panel:
+        """``labels`` are the scans' segmentations as the user gave them."""
+        names, grids = [f"the label of {scan.name}" for scan in scans], [scan.label_grid or scan.grid for scan in scans]
+        arrays = [
+            images.voxels(realised(label, name)).numpy(force=True).reshape(-1, *grid.shape)
+            for label, name, grid in zip(labels, names, grids, strict=True)
+        ]
+        palette, indices = numbered(arrays, names)
+        sources = []
+        for scan, classes, grid, name in zip(scans, indices, grids, names, strict=True):
+            check_same_dims(scans[0], scan)
+            if not classes.any():
+                raise ValueError(f"There is only background in {name}. Pass that scan as unlabelled, or leave it out.")
+            subject = prepare(replace(scan, label=None))
+            sources.append((subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)))
+        return cls(sources, palette, settings)
+
+    def _registered(self, scan: Subject) -> list[tuple[float, Voter]]:
+        """Each source with its agreement, unless it had to be stretched beyond belief."""
+        found = []
+        for source, label in self.sources:
+            voter = Voter(source, label, pull := pull_between(source, scan, self.settings))
+            stretches = affine.stretches((pull.after @ pull.before)[:-1, :-1])
+            if max(stretches.max(), 1 / stretches.min()) < _MOST_STRETCH[scan.grid.dims]:
+                found.append((agreement(scan, voter), voter))
+        return found
+
+    def voters(self, scan: Subject, typical: float) -> list[Voter]:
+        """The sources that register to the scan about as well as is ``typical``."""
+        return _believed(self._registered(scan), typical)
+
+    def rehearse(self, unlabelled: Iterable[Subject], min_dice: float) -> float:
+        """The typical agreement, from labelling some sources by the others. That must find their classes, too.
+
+        A lone source is tried on some ``unlabelled`` scans instead.
+        """
+        if len(self.sources) == 1:
+            return _typical(map(self._registered, itertools.islice(unlabelled, _TRIED_UNLABELLED)))
+        trials, pairs = [], []
+        for n, (scan, label) in enumerate(self.sources[:_TRIED_SOURCES]):
+            trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
+            if voters := _believed(trials[-1], 0.0):
+                truth, in_view = label.onto(scan.grid, mode="nearest")
+                pairs.append(torch.stack([truth[0] * in_view, vote(scan, voters)]).flatten(1))
+        if not pairs:
+            raise ValueError("The labelled scans cannot be registered to each other. Do all show the same anatomy?")
+        if poor := self._poor_classes(torch.cat(pairs, 1), 2 * len(pairs) * _LEAST_TRIED_VOXELS, min_dice):
+            raise ValueError(
+                f"These label values do not carry over from one labelled scan to another: {', '.join(poor)}. Lesions "
+                "never do, and would teach wrong labels. Train on the labelled scans alone, or lower min_dice."
+            )
+        return _typical(trials)
+
+    def _poor_classes(self, both: Tensor, least_voxels: int, min_dice: float) -> list[str]:
+        """Described, the classes on which two rows of labels disagree."""
+        sizes = both.flatten().bincount(minlength=self.palette.shape[1])
+        overlaps = dice(both[0], both[1], torch.arange(len(sizes)).to(both))
+        values = self.palette.T.tolist() if len(self.palette) > 1 else self.palette[0].tolist()
+        poor = ((sizes >= least_voxels) & (overlaps < min_dice)).nonzero()[:, 0].tolist()
+        return [f"{values[n]} (Dice {overlaps[n]:.2f})" for n in poor if n]
+
+
+def _believed(registered: Sequence[tuple[float, Voter]], typical: float) -> list[Voter]:
+    return [voter for score, voter in registered if score >= np.clip(_LEAST_SHARE * typical, *_THRESHOLDS)]
+
+
+def _typical(trials: Iterable[Sequence[tuple[float, Voter]]]) -> float:
+    return float(np.median([score for trial in trials for score, _ in trial] or [0.0]))

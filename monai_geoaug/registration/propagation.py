@@ -1,0 +1,120 @@
+"""Carry a few scans' labels over to the unlabelled scans of their cohort, so that a network can train on all."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.io import Cohort, label_suffix, list_items, stem, write_label
+from monai_geoaug.io.files import paths_in
+from monai_geoaug.io.scan import realised
+from monai_geoaug.registration.lddmm import RegistrationSettings
+from monai_geoaug.registration.pair import check_same_dims, registering
+from monai_geoaug.registration.panel import Panel
+from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.voting import vote
+from monai_geoaug.registration.work import digest
+
+SETTINGS = RegistrationSettings(regularity=10.0, window=1.2)
+"""Looser than a fit's: these maps carry labels, and no shape is drawn from them."""
+
+
+def _beside(values: np.ndarray, image: Image) -> Any:
+    """A label with the spatial shape of ``image``, and of its kind."""
+    values = np.ascontiguousarray(values).reshape(-1, *image.shape[1:])
+    if not isinstance(image, MetaTensor):
+        return torch.from_numpy(values) if isinstance(image, Tensor) else values
+    return MetaTensor(torch.from_numpy(values), image.affine.clone(), {"space": image.meta.get("space", "RAS")})
+
+
+def propagate_labels(
+    data: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    image_key: str = "image",
+    label_key: str = "label",
+    channel: int | None = None,
+    max_sources: int = 8,
+    min_dice: float = 0.3,
+    settings: RegistrationSettings | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Label a cohort's unlabelled scans by registering its labelled ones to each, and letting those vote.
+
+    Args:
+        data: labelled and unlabelled scans, given as to ``fit``. A dataset's transform is not applied.
+        output: the folder for the labels of scans that are files. Each is named after its scan and a hash of all that
+            made it. One that is there already is kept, so a second call resumes. A scan in memory needs no folder.
+        image_key: where a dictionary has its image.
+        label_key: where it has its segmentation, if it has one.
+        channel: which channel to compare; by default the first, or a colour picture's brightness.
+        max_sources: how many of the labelled scans, from the first on, are registered to each of the others.
+        min_dice: raise if a class carries over between the labelled scans with less overlap than this, as lesions do.
+        settings: the similarity, the metric and the effort of registration.
+        device: where to compute.
+        progress: show a progress bar.
+
+    Returns:
+        The unlabelled scans' dictionaries, each with a label on its image's grid, stored as the true labels are.
+        Scans that cannot be registered are left out, with a warning.
+
+    Example::
+
+        train_files = labelled + propagate_labels(labelled + unlabelled, "propagated")
+    """
+    if max_sources < 1 or not 0 <= min_dice <= 1:
+        raise ValueError(f"max_sources must be at least 1 and min_dice from 0 to 1, not {max_sources} and {min_dice}.")
+    items = list_items(data, image_key, label_key)
+    cohort = Cohort(items, image_key=image_key, label_key=label_key)
+    known = [n for n, item in enumerate(items) if label_key in item][:max_sources]
+    wanted = [n for n, item in enumerate(items) if label_key not in item]
+    if not known:
+        raise ValueError(f"No scan has a {label_key!r}. Pass the labelled and the unlabelled scans together.")
+    if output is None and any(paths_in(items[n][image_key]) for n in wanted):
+        raise ValueError("The scans are files, so their labels will be too. Pass output=, a folder to write them to.")
+    with registering():
+        scans, labels = [cohort[n] for n in known], [items[n][label_key] for n in known]
+        prepare = functools.partial(subject_of, channel=channel, device=device)
+        panel = Panel.of(scans, labels, prepare, settings or SETTINGS)
+        recipe = digest(metadata.version("monai-geoaug"), panel)
+
+        def subject_at(index: int) -> Subject:
+            check_same_dims(scans[0], scan := cohort[index])
+            return prepare(scan)
+
+        typical = functools.cache(lambda: panel.rehearse(map(subject_at, wanted), min_dice))
+
+        def label_of(index: int) -> Any:
+            subject, name, image, path = subject_at(index), cohort.name(index), items[index][image_key], None
+            if paths_in(image):
+                file = f"{stem(name)}-{digest(recipe, subject)[:10]}{label_suffix(labels[0], subject.grid)}"
+                if (path := Path(output or "", file).expanduser()).exists():
+                    return str(path)
+            if not (voters := panel.voters(subject, typical())):
+                return None
+            label = _beside(panel.palette[:, vote(subject, voters).cpu().numpy()], realised(image, name))
+            if path is None:
+                return label
+            write_label(label, labels[0], path)
+            return str(path)
+
+        found = {n: label_of(n) for n in tqdm(wanted, "Propagating labels", unit="scan", disable=not progress)}
+    if failed := [cohort.name(n) for n, label in found.items() if label is None]:
+        message = f"{len(failed)} of {len(wanted)} unlabelled scans, such as {failed[0]}, match no labelled scan."
+        if len(failed) == len(wanted):
+            raise ValueError(f"{message} Do all show the same anatomy, in the same modality?")
+        warnings.warn(f"{message} They are left out.", stacklevel=2)
+    return [{**items[n], label_key: label} for n, label in found.items() if label is not None]
