@@ -94,7 +94,8 @@ class Deformation:
         if isinstance(image, MetaTensor):
             if image.pending_operations:
                 raise ValueError("The image has pending lazy operations. Apply them first, with ApplyPending.")
-            return grid
+            # Two crops of one such file are truly apart.
+            return self.source if not image.applied_operations and images.belongs_on(image, grid, self.source) else grid
         if grid.shape != self.source.shape:
             raise ValueError(
                 f"An image without metadata must have the spatial shape {self.source.shape} of the scan that this "

@@ -55,6 +55,17 @@ def file_name(image: Any, otherwise: str = "") -> str:
     return str(getattr(image, "meta", {}).get("filename_or_obj") or otherwise)
 
 
+def is_unplaced(image: MetaTensor) -> bool:
+    """Whether it was saved with an identity affine, in RAS or LPS, or as a TIFF, whose dpi place nothing."""
+    saved = np.abs(torch.as_tensor(image.meta.get("original_affine", image.affine)).numpy(force=True))
+    return np.array_equal(saved, np.eye(len(saved))) or file_name(image).lower().endswith((".tif", ".tiff"))
+
+
+def belongs_on(image: MetaTensor, own: Grid, other: Grid) -> bool:
+    """Whether this is a label that was saved from a bare array of the other grid's shape, and so seems to lie apart."""
+    return own.shape == other.shape and not np.allclose(own.centre, other.centre, atol=1e-3) and is_unplaced(image)
+
+
 def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """Each channel's values at some voxels, in a dtype that torch can compare."""
     signed, at = _SIGNED.get(values.dtype), cast(Any, (slice(None), *indices))

@@ -14,7 +14,7 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from torch import Tensor
 
 from monai_geoaug.geometry.grid import Grid, moved
-from monai_geoaug.geometry.images import Image, in_dims, voxels
+from monai_geoaug.geometry.images import Image, belongs_on, in_dims, voxels
 from monai_geoaug.io import files
 from monai_geoaug.io.fingerprints import identify, identify_source
 from monai_geoaug.io.labels import class_map
@@ -113,13 +113,23 @@ def scan_of(image: Image, name: str) -> Scan:
 
 def labelled(scan: Scan, label: Image, name: str) -> Scan:
     """``scan`` with a segmentation, which may lie on another grid if both have an affine."""
+    array, grid = label_beside(scan, label, name)
+    return replace(scan, label=voxels(class_map(array)), label_grid=grid)
+
+
+def label_beside(scan: Scan, label: Image, name: str) -> tuple[np.ndarray, Grid]:
+    """A segmentation's (channels, *spatial) values, and the grid on which they lie in the scan's world."""
     values = voxels(label).detach()
     if isinstance(label, MetaTensor) and scan.has_geometry:
         grid = _grid_of(label, name)
         grid = grid.flattened() if scan.grid.dims == 2 else grid
-        if grid.dims != scan.grid.dims:
+        if belongs_on(label, grid, scan.grid):
+            grid = scan.grid
+        elif grid.dims != scan.grid.dims:
             raise ValueError(f"{scan.name} is {scan.grid.dims}D, but {name} is {grid.dims}D. Check their pairing.")
-        if not (_reaches(grid, scan.grid) and _reaches(scan.grid, grid)):
+        elif grid.shape != scan.grid.shape and files.suffix(name) in (*files.PICTURES, ".npy"):
+            raise _unlike(scan, values, name)
+        elif not (_reaches(grid, scan.grid) and _reaches(scan.grid, grid)):
             raise ValueError(
                 f"{scan.name} and {name} do not overlap in the world: their centres are "
                 f"{np.linalg.norm(grid.centre - scan.grid.centre):.0f} mm apart. Check their pairing and affines."
@@ -127,14 +137,18 @@ def labelled(scan: Scan, label: Image, name: str) -> Scan:
     else:
         grid, values = scan.grid, values[None] if values.shape == scan.grid.shape else values
         if [n for n in values.shape[1:] if n > 1] != [n for n in grid.shape if n > 1]:
-            raise ValueError(
-                f"{scan.name} has the spatial shape {grid.shape}, but {name} has the shape {tuple(values.shape)}. "
-                "Without an affine on both, they must have one spatial shape, with their channels first."
-            )
+            raise _unlike(scan, values, name)
     array = (values.float() if values.dtype == torch.bfloat16 else values).numpy().reshape(-1, *grid.shape)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise _not_finite(name, np.count_nonzero(~np.isfinite(array)))
-    return replace(scan, label=voxels(class_map(array)), label_grid=grid)
+    return array, grid
+
+
+def _unlike(scan: Scan, label: Tensor, name: str) -> ValueError:
+    return ValueError(
+        f"{scan.name} has the spatial shape {scan.grid.shape}, but {name} has the shape {tuple(label.shape)}. "
+        "Without an affine on both, they must have one spatial shape, with their channels first."
+    )
 
 
 def _grid_of(image: Image, name: str) -> Grid:

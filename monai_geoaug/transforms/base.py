@@ -145,7 +145,8 @@ class GeodesicTransform(SeededTransform):
                 values = images.sharpened(values, padding=padding)
             results[key] = result = keys.output(images.shaped_like(values, voxels), image, grid.indices_of(onto))
             if isinstance(result, MetaTensor):
-                seen = onto if voxels.ndim == values.ndim and placement.kept_metadata(image) else Grid.of(result)
+                usual = sample.placed and grid is sample.placed.grid and voxels.ndim == values.ndim
+                seen = onto if usual and placement.kept_metadata(image) else Grid.of(result)
                 warp = records.Warp(deformation, grid, onto, seen, self._padding_back(padding))
                 records.push(result, self, self.model.fingerprint, warp, mode)
         return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +117,8 @@ def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed)
                 f"{key!r} has the spatial shape {own.shape} and the image {placed.grid.shape}, and there are no "
                 "affines to relate them. Resample both to one grid while they still have their metadata."
             )
+    elif isinstance(image, MetaTensor) and images.belongs_on(image, own, placed.grid):
+        return replace(placed.grid)  # A copy, since it is not where the image's own affine puts it.
     if not own.overlaps(placed.grid):
         name = images.file_name(image, "in memory")
         raise placement.PlacementError(
