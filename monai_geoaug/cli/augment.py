@@ -17,9 +17,10 @@ from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Files, case_names, files_for
 from monai_geoaug.cli.outputs import check_outputs, files_in
 from monai_geoaug.geometry import Deformation
-from monai_geoaug.io import read_image, write_field, write_like
+from monai_geoaug.io import write_field, write_like
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.headers import check_exists
+from monai_geoaug.io.writing import channel_counts
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.report.cases import Case, listed, read_case
 
@@ -107,6 +108,6 @@ def _write(
 
 def _write_channels(values: Tensor, originals: Sequence[str], paths: Sequence[Path]) -> None:
     """Give each file of a scan its own channels back."""
-    counts = [len(values)] if len(originals) == 1 else [len(read_image(original)) for original in originals]
+    counts = channel_counts(originals, len(values))
     for part, original, path in zip(values.split(counts), originals, paths, strict=True):
         write_like(part, original, path)

@@ -7,7 +7,7 @@ from monai_geoaug.io.fingerprints import group_name, identify
 from monai_geoaug.io.headers import MAX_VOXELS
 from monai_geoaug.io.reading import read_image
 from monai_geoaug.io.scan import Scan, as_scan
-from monai_geoaug.io.writing import atomic_path, label_suffix, output_suffix, write_field, write_label, write_like
+from monai_geoaug.io.writing import atomic_path, label_paths, output_suffix, write_field, write_label, write_like
 
 __all__ = [
     "MAX_VOXELS",
@@ -17,7 +17,7 @@ __all__ = [
     "atomic_path",
     "group_name",
     "identify",
-    "label_suffix",
+    "label_paths",
     "list_items",
     "output_suffix",
     "read_image",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -56,7 +57,12 @@ def as_items(entries: list[Any], image_key: str, label_key: str) -> list[dict]:
     items = [dict(entry) if isinstance(entry, Mapping) else {image_key: entry} for entry in entries]
     for item in items:
         label = item.get(label_key)
-        if label is None or (isinstance(label, str | list) and not label):
+        # An empty cell of a table is read as NaN.
+        if (
+            label is None
+            or (isinstance(label, str | list) and not label)
+            or (isinstance(label, float) and math.isnan(label))
+        ):
             item.pop(label_key, None)
     return items
 

@@ -50,6 +50,8 @@ def numbered(labels: Sequence[np.ndarray], names: Sequence[str]) -> tuple[np.nda
     for label, name in zip(labels, names, strict=True):
         if len(label) != len(labels[0]):
             raise ValueError(f"{names[0]} has {len(labels[0])} channel(s), but {name} has {len(label)}.")
+        # A file's scaling leaves whole numbers a little off, and differently in each file.
+        label = np.where(abs(label - label.round()) < 0.01, label.round(), label) if label.dtype.kind == "f" else label
         flat, code = label.reshape(len(label), -1), np.zeros(label[0].size, np.int64)
         for channel in flat:
             values = np.unique(channel)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from monai.data.utils import orientation_ras_lps, to_affine_nd
 from torch import Tensor
 
 from monai_geoaug.geometry.deformation import Deformation
-from monai_geoaug.geometry.grid import Grid
-from monai_geoaug.geometry.images import voxels
+from monai_geoaug.geometry.images import is_unplaced, voxels
 from monai_geoaug.io import files
 from monai_geoaug.io.reading import file_layout, read_image
 
@@ -75,20 +74,27 @@ def write_like(values: Tensor, original: files.PathLike, path: files.PathLike) -
             _write_array(_stored(array, voxels(like).numpy().dtype), like, source, temporary)
 
 
-def label_suffix(example: Any, grid: Grid) -> str:
-    """The suffix for a label on ``grid``: that of the ``example`` label's file, if its format can hold that grid."""
-    paths = files.paths_in(example)
-    suffix = output_suffix(paths[0]) if len(paths) == 1 else ".nii.gz"
-    in_pixels = np.array_equal(grid.voxel_to_world, np.eye(grid.dims + 1))
-    return suffix if in_pixels or suffix in (*files.NIFTI, *files.ITK_SINGLE) else ".nii.gz"
+def label_paths(base: Path, examples: Sequence[str], image: MetaTensor) -> list[Path]:
+    """The files for a label of ``image``: one for each of another label's, in its format if that holds the affine."""
+    suffixes = [output_suffix(path) for path in examples] or [".nii.gz"]
+    if not is_unplaced(image):
+        suffixes = [own if own in (*files.NIFTI, ".nrrd", ".mha") else ".nii.gz" for own in suffixes]
+    tails = suffixes if len(suffixes) == 1 else [f"_{n:04d}{own}" for n, own in enumerate(suffixes)]
+    return [base.with_name(base.name + tail) for tail in tails]
 
 
-def write_label(label: MetaTensor, example: Any, path: Path) -> None:
-    """Write a channel-first label to a path with its ``label_suffix``. A picture takes the colours of ``example``."""
-    values = voxels(label).numpy()
-    array = values[0] if len(values) == 1 else np.moveaxis(values, 0, -1)
-    with atomic_path(path) as temporary:
-        _write_array(array, label, os.path.expanduser(next(iter(files.paths_in(example)), "")), temporary)
+def write_label(label: MetaTensor, examples: Sequence[str], paths: Sequence[Path]) -> None:
+    """Write a channel-first label to its ``label_paths``, each with the channels and the colours of its example."""
+    parts = voxels(label).split(channel_counts(examples, len(label)))
+    for values, example, path in zip(parts, examples or [""], paths, strict=True):
+        with atomic_path(path) as temporary:
+            array = (values[0] if len(values) == 1 else values.movedim(0, -1)).numpy()
+            _write_array(array, label, os.path.expanduser(example), temporary)
+
+
+def channel_counts(paths: Sequence[str], total: int) -> list[int]:
+    """How many of a scan's channels each of its files holds."""
+    return [total] if len(paths) < 2 else [len(read_image(path)) for path in paths]
 
 
 def _write_array(array: np.ndarray, like: MetaTensor, original: str, path: Path) -> None:

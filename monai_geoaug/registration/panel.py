@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.geometry import affine, images
+from monai_geoaug.geometry import affine
 from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
-from monai_geoaug.io.scan import realised
+from monai_geoaug.io.scan import label_beside, realised
 from monai_geoaug.registration.guide import dice
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, pull_between
@@ -46,11 +46,9 @@ class Panel:
         settings: RegistrationSettings,
     ) -> Panel:
         """``labels`` are the scans' segmentations as the user gave them."""
-        names, grids = [f"the label of {scan.name}" for scan in scans], [scan.label_grid or scan.grid for scan in scans]
-        arrays = [
-            images.voxels(realised(label, name)).numpy(force=True).reshape(-1, *grid.shape)
-            for label, name, grid in zip(labels, names, grids, strict=True)
-        ]
+        names = [f"the label of {scan.name}" for scan in scans]
+        given = zip(scans, labels, names, strict=True)
+        arrays, grids = zip(*(label_beside(scan, realised(own, name), name) for scan, own, name in given), strict=True)
         palette, indices = numbered(arrays, names)
         sources = []
         for scan, classes, grid, name in zip(scans, indices, grids, names, strict=True):
@@ -87,13 +85,15 @@ class Panel:
             trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
             if voters := _believed(trials[-1], 0.0):
                 truth, in_view = label.onto(scan.grid, mode="nearest")
-                pairs.append(torch.stack([truth[0] * in_view, vote(scan, voters)]).flatten(1))
+                seen = torch.stack([voter.subject.image.onto(scan.grid, voter.pull)[1] for voter in voters]).any(0)
+                pairs.append(torch.stack([truth[0] * in_view, vote(scan, voters)])[:, seen])
         if not pairs:
             raise ValueError("The labelled scans cannot be registered to each other. Do all show the same anatomy?")
         if poor := self._poor_classes(torch.cat(pairs, 1), 2 * len(pairs) * _LEAST_TRIED_VOXELS, min_dice):
             raise ValueError(
                 f"These label values do not carry over from one labelled scan to another: {', '.join(poor)}. Lesions "
-                "never do, and would teach wrong labels. Train on the labelled scans alone, or lower min_dice."
+                "never do, nor does what is labelled in only some scans, and either would teach wrong labels. Train "
+                "on the labelled scans alone, or lower min_dice."
             )
         return _typical(trials)
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.io import Cohort, label_suffix, list_items, stem, write_label
+from monai_geoaug.io import Cohort, label_paths, list_items, stem, write_label
 from monai_geoaug.io.files import paths_in
-from monai_geoaug.io.scan import realised
+from monai_geoaug.io.scan import realised, scan_of
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, registering
 from monai_geoaug.registration.panel import Panel
@@ -32,7 +32,7 @@ SETTINGS = RegistrationSettings(regularity=10.0, window=1.2)
 
 
 def _beside(values: np.ndarray, image: Image) -> Any:
-    """A label with the spatial shape of ``image``, and of its kind."""
+    """A label with the spatial shape of ``image``, and of its type, on the host."""
     values = np.ascontiguousarray(values).reshape(-1, *image.shape[1:])
     if not isinstance(image, MetaTensor):
         return torch.from_numpy(values) if isinstance(image, Tensor) else values
@@ -63,6 +63,7 @@ def propagate_labels(
         channel: which channel to compare; by default the first, or a colour picture's brightness.
         max_sources: how many of the labelled scans, from the first on, are registered to each of the others.
         min_dice: raise if a class carries over between the labelled scans with less overlap than this, as lesions do.
+            That takes two labelled scans: a lone one's classes are all taken for anatomy.
         settings: the similarity, the metric and the effort of registration.
         device: where to compute.
         progress: show a progress bar.
@@ -83,33 +84,41 @@ def propagate_labels(
     wanted = [n for n, item in enumerate(items) if label_key not in item]
     if not known:
         raise ValueError(f"No scan has a {label_key!r}. Pass the labelled and the unlabelled scans together.")
+    if not wanted:
+        warnings.warn("Every scan has a label already, so there is nothing to propagate to.", stacklevel=2)
+        return []
     if output is None and any(paths_in(items[n][image_key]) for n in wanted):
         raise ValueError("The scans are files, so their labels will be too. Pass output=, a folder to write them to.")
+    if (folder := Path(output or "").expanduser()).is_file():
+        raise NotADirectoryError(f"{output} is a file. Pass a folder as output.")
     with registering():
         scans, labels = [cohort[n] for n in known], [items[n][label_key] for n in known]
         prepare = functools.partial(subject_of, channel=channel, device=device)
-        panel = Panel.of(scans, labels, prepare, settings or SETTINGS)
-        recipe = digest(metadata.version("monai-geoaug"), panel)
+        panel, examples = Panel.of(scans, labels, prepare, settings or SETTINGS), paths_in(labels[0])
+        recipe = digest(metadata.version("monai-geoaug"), panel, float(min_dice))
 
-        def subject_at(index: int) -> Subject:
-            check_same_dims(scans[0], scan := cohort[index])
-            return prepare(scan)
+        def read(index: int) -> tuple[Subject, Image]:
+            image = realised(items[index][image_key], cohort.name(index))
+            check_same_dims(scans[0], scan := scan_of(image, cohort.name(index)))
+            return prepare(scan), image
 
-        typical = functools.cache(lambda: panel.rehearse(map(subject_at, wanted), min_dice))
+        typical = functools.cache(lambda: panel.rehearse((read(n)[0] for n in wanted), min_dice))
+
+        def label_for(subject: Subject, image: Image) -> Any:
+            voters = panel.voters(subject, typical())
+            return _beside(panel.palette[:, vote(subject, voters).cpu().numpy()], image) if voters else None
 
         def label_of(index: int) -> Any:
-            subject, name, image, path = subject_at(index), cohort.name(index), items[index][image_key], None
-            if paths_in(image):
-                file = f"{stem(name)}-{digest(recipe, subject)[:10]}{label_suffix(labels[0], subject.grid)}"
-                if (path := Path(output or "", file).expanduser()).exists():
-                    return str(path)
-            if not (voters := panel.voters(subject, typical())):
-                return None
-            label = _beside(panel.palette[:, vote(subject, voters).cpu().numpy()], realised(image, name))
-            if path is None:
-                return label
-            write_label(label, labels[0], path)
-            return str(path)
+            subject, image = read(index)
+            if not (paths_in(items[index][image_key]) and isinstance(image, MetaTensor)):
+                return label_for(subject, image)
+            key = digest(recipe, subject, tuple(image.shape), image.affine)
+            paths = label_paths(folder / f"{stem(cohort.name(index))}-{key[:10]}", examples, image)
+            if not all(path.exists() for path in paths):
+                if (label := label_for(subject, image)) is None:
+                    return None
+                write_label(label, examples, paths)
+            return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
 
         found = {n: label_of(n) for n in tqdm(wanted, "Propagating labels", unit="scan", disable=not progress)}
     if failed := [cohort.name(n) for n, label in found.items() if label is None]:

@@ -42,10 +42,10 @@ def pictures():
 
 
 def test_the_results_train_like_labelled_files(files, model, load, tmp_path):
-    data = [files[0], {"image": files[1]["image"], "site": "a"}]
+    data = [files[0], {"image": files[1]["image"], "label": np.nan, "site": "a"}]
     (found,) = propagate_labels(data, tmp_path / "new", progress=False)
     assert found.keys() == {"image", "label", "site"}
-    assert "label" not in data[1]
+    assert data[1]["label"] is np.nan
     sample, truth = load(found), load(files[1])["label"]
     assert torch.allclose(sample["label"].affine, sample["image"].affine)
     assert nibabel.load(found["label"]).get_data_dtype() == np.uint8
@@ -188,4 +188,46 @@ def test_mistakes_are_named(files, pictures, tmp_path):
         carried([{"image": torch.rand(1, 80, 80), "label": torch.rand(1, 80, 80)}], pictures)
     with pytest.raises(ValueError, match="match no labelled scan"):
         carried(files[:1], [{"image": MetaTensor(torch.rand(1, 30, 34, 26), torch.diag(torch.tensor([3.0, 3, 3, 1])))}])
-    assert carried(pictures, []) == []
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        carried(files[:1], files[1:], files[0]["image"])
+    with pytest.warns(UserWarning, match="nothing to propagate"):
+        assert carried(pictures, []) == []
+
+
+def saved(path, values, affine, dtype=None):
+    nibabel.save(nibabel.Nifti1Image(np.asarray(values), np.asarray(affine), dtype=dtype), path)
+    return str(path)
+
+
+def test_a_moved_scan_or_a_stricter_check_is_not_served_an_old_file(pictures, load, tmp_path):
+    for height in (0, 50):
+        affine = pictures[1]["image"].affine.numpy().copy()
+        affine[2, 3] = height
+        scan = [{"image": saved(tmp_path / "slice.nii", pictures[1]["image"][0, ..., None], affine)}]
+        (found,) = carried(pictures[:1], scan, tmp_path, min_dice=0)
+        assert load(found)["label"].affine[2, 3] == height
+    assert carried(pictures[:1], scan, tmp_path) != [found]
+
+
+def test_whole_numbers_that_a_files_scaling_left_inexact_are_one_class(pictures, tmp_path):
+    sources = [
+        {**item, "label": saved(tmp_path / f"{n}.nii", item["label"][0].double(), item["label"].affine, dtype)}
+        for n, (item, dtype) in enumerate(zip(pictures, (np.int16, np.float32), strict=False))
+    ]
+    assert read_image(sources[0]["label"]).unique().tolist() != [0, 1, 2, 3]
+    assert carried(sources, pictures[3:4])[0]["label"].unique().tolist() == [0, 1, 2, 3]
+
+
+def test_a_class_beyond_one_scans_field_of_view_is_no_lesion():
+    scans = [phantom(seed, (110, 110), 1.2) for seed in range(3)]
+    cut = {key: MetaTensor(image.as_tensor()[..., 47:], image.affine) for key, image in scans[0].items()}
+    assert 3 not in cut["label"]
+    assert dice(carried([cut, scans[1]], scans[2:])[0]["label"], scans[2]["label"]) > 0.9
+
+
+def test_a_file_for_each_mask_gives_a_file_for_each_mask(files_2d, load, tmp_path):
+    label = load(files_2d[0])["label"]
+    masks = [saved(tmp_path / f"{n}.nii", (label[0] == n).byte(), label.affine) for n in (1, 2, 3)]
+    (found,) = carried([{**files_2d[0], "label": masks}], files_2d[1:2], tmp_path)
+    truth = torch.cat([load(files_2d[1])["label"] == n for n in (1, 2, 3)])
+    assert dice(load(found)["label"], truth) > 0.85
