@@ -64,3 +64,19 @@ def syn(moving: str, fixed: str) -> Callable[[str], Any]:
     still = ants.image_read(fixed)
     maps = ants.registration(still, ants.image_read(moving), "SyN")["fwdtransforms"]
     return lambda label: ants.apply_transforms(still, ants.image_read(label), maps, "genericLabel").numpy()
+
+
+def joint_fusion(labelled: Sequence[dict[str, str]], image: str, folder: str, **options: Any) -> Any:
+    """An image's labels from SyN and ANTs' joint label fusion, which runs only near the warped labels."""
+    import ants
+
+    still, images, labels = ants.image_read(image).iMath("Normalize"), [], []
+    for item in labelled:
+        found = ants.registration(still, ants.image_read(item["image"]).iMath("Normalize"), "SyN")
+        images.append(found["warpedmovout"])
+        labels.append(
+            ants.apply_transforms(still, ants.image_read(item["label"]), found["fwdtransforms"], "genericLabel")
+        )
+    mask = still.new_image_like((sum(label.numpy() for label in labels) > 0).astype("float32")).iMath("MD", 1)
+    fused = ants.joint_label_fusion(still, mask, images, label_list=labels, output_prefix=f"{folder}/", **options)
+    return fused["segmentation"].numpy()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,9 +15,11 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.data import RUNS, SETS, files, load, mean_dice
 from benchmarks.measure import run, table
-from monai_geoaug import GeodesicSubspace, load_model, register
+from monai_geoaug import GeodesicSubspace, load_model, propagate_labels, register
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous, moved
+
+FUSION: dict[str, Any] = {"r_search": 2, "rad": 2, "usecor": True}  # The best of four on the validation splits.
 
 
 def pairs(name: str) -> list[tuple[dict[str, str], dict[str, str]]]:
@@ -75,5 +79,25 @@ def tying() -> None:
     table(["Seconds", "model.tie", "SyN", "SyN / ours"], [["An unseen head", own, other, other / own]])
 
 
+def propagation(sources: int = 5, count: int = 8, split: str = "test") -> None:
+    """Our time includes the check of the labelled scans against each other, which a larger cohort spreads thinner."""
+
+    def rows() -> Iterator[list[Any]]:
+        for name in SETS[:2]:
+            labelled, scans = files(name)[: 2 * sources : 2], files(name, split)[:count]
+            register(labelled[0]["image"], labelled[1]["image"])
+            with tempfile.TemporaryDirectory() as folder:
+                data = [*labelled, *(item["image"] for item in scans)]
+                ours, own = timed(functools.partial(propagate_labels, progress=False), data, folder)
+                fuse = functools.partial(peers.joint_fusion, labelled, folder=folder, **FUSION)
+                theirs, times = zip(*(timed(fuse, item["image"]) for item in scans), strict=True)
+                found = [load(item)["label"] for item in ours], theirs
+            truths = [load(item)["label"] for item in scans]
+            dice = [float(np.mean(list(itertools.starmap(mean_dice, zip(one, truths, strict=True))))) for one in found]
+            yield [name, *dice, own / len(scans), sum(times) / len(scans), sum(times) / own]
+
+    table(["A scan", "Dice, ours", "Dice, ANTs", "Seconds, ours", "Seconds, ANTs", "ANTs / ours"], rows())
+
+
 if __name__ == "__main__":
-    run([direct, through_the_atlas, tying], sys.argv[1:])
+    run([direct, through_the_atlas, tying, propagation], sys.argv[1:])

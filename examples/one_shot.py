@@ -3,18 +3,26 @@
     python examples/one_shot.py              # downloads the Decathlon's hippocampus task
     python examples/one_shot.py --data DIR   # DIR has imagesTr and labelsTr, or images and labels
 
-It trains twice, to show what appearance adds to deformation. The data and the loop are hippocampus_unet.py's.
+It trains three times: on deformations alone, with lent appearance, and with propagated labels. The data and the loop
+are hippocampus_unet.py's.
 """
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 
 from hippocampus_unet import AFFINE, KEYS, dice, parse, split, train
 from monai.inferers import SlidingWindowInferer
 from monai.utils import set_determinism
 
-from monai_geoaug import GeodesicSubspace, GeodesicTTAInferer, RandGeodesicAppearanced, RandGeodesicDeformd
+from monai_geoaug import (
+    GeodesicSubspace,
+    GeodesicTTAInferer,
+    RandGeodesicAppearanced,
+    RandGeodesicDeformd,
+    propagate_labels,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
@@ -23,18 +31,22 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
 
     model = GeodesicSubspace.fit(labelled + unlabelled, device=args.device)
     options = {"prob": 0.85, "sharpen": True, "spatial_size": args.size, **AFFINE}
-    augmentations = {
-        "shape": RandGeodesicDeformd(KEYS, model, **options),
-        "shape and appearance": RandGeodesicAppearanced(KEYS, model, unlabelled=unlabelled, **options),
-    }
-
+    deform = RandGeodesicDeformd(KEYS, model, **options)
     plain = SlidingWindowInferer(args.size, mode="gaussian")
     inferer = GeodesicTTAInferer(model, activation="softmax", num_samples=args.views, inferer=plain)
+
     results = {}
-    for name, augment in augmentations.items():
-        set_determinism(0)
-        results[name] = dice(train(labelled, augment, args.steps, args.device), inferer, held_out, args.device)
-        print(f"Dice, {name}: {results[name]:.3f}")
+    with tempfile.TemporaryDirectory() as folder:
+        propagated = propagate_labels(labelled + unlabelled, folder, device=args.device)
+        recipes = {
+            "shape": (labelled, deform),
+            "shape and appearance": (labelled, RandGeodesicAppearanced(KEYS, model, unlabelled=unlabelled, **options)),
+            "shape and propagated labels": (labelled + propagated, deform),
+        }
+        for name, (files, augment) in recipes.items():
+            set_determinism(0)
+            results[name] = dice(train(files, augment, args.steps, args.device), inferer, held_out, args.device)
+            print(f"Dice, {name}: {results[name]:.3f}")
     return results
 
 

@@ -26,6 +26,7 @@ from monai_geoaug import (
     RandGeodesicDeformd,
     RandomGeodesics,
     RegistrationSettings,
+    propagate_labels,
 )
 from monai_geoaug.io import atomic_path
 
@@ -47,6 +48,7 @@ class Arm:
         shift: the strength of its translation.
         prob: the share of the samples that are augmented.
         sharpen: whether those are sharpened.
+        propagated: the share of the samples that are unlabelled scans, with labels from ``propagate_labels``.
     """
 
     kind: str
@@ -56,6 +58,7 @@ class Arm:
     shift: float = 0.0
     prob: float = 1.0
     sharpen: bool = False
+    propagated: float = 0.0
 
 
 def ranges(strength: float, shift: float, data: str) -> dict[str, Any]:
@@ -104,6 +107,9 @@ class Run:
 
     def _scans(self) -> list[dict[str, Any]]:
         scans, cohort = read(self.cohort.labelled()), self.cohort
+        if share := self.arm.propagated:
+            others = read(propagate_labels(cohort.mixed(), store.FOLDER / "propagated", progress=False))
+            return scans * max(round(len(others) * (1 / share - 1) / len(scans)), 1) + others
         if self.arm.kind != "residual":
             return scans
         return [new for scan in scans for new in restyled(scan, self._model(), cohort.unlabelled(), cohort.seed)]

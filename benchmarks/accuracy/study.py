@@ -12,7 +12,7 @@ from benchmarks.accuracy.runs import Arm, Run
 HIPPOCAMPUS, BRAIN = DATA
 LABELS = 1, 5, 20
 BASELINES = "affine", "elastic", "bspline"
-PLOTTED = ("atlas", None), ("atlas", "geodesic"), ("appearance", None), ("appearance", "geodesic")
+PLOTTED = ("atlas", None), ("atlas", "geodesic"), ("propagated", None), ("propagated", "geodesic")
 
 ARMS: dict[str, tuple[str, Arm]] = {
     "none": ("None", Arm("affine", prob=0.0)),
@@ -34,6 +34,8 @@ ARMS: dict[str, tuple[str, Arm]] = {
     "affine-sharp": ("Affine, sharpened", Arm("affine", sharpen=True)),
     "elastic-sharp": ("Affine and elastic, sharpened", Arm("elastic", sharpen=True)),
     "atlas-sharp": ("Atlas subspace, sharpened", Arm("atlas", sharpen=True)),
+    "propagated": ("Propagated labels and the atlas subspace", Arm("atlas", propagated=2 / 3)),
+    "elastic-propagated": ("Propagated labels and elastic", Arm("elastic", propagated=2 / 3)),
 }
 VIEWS: dict[str, dict[str, Any]] = {"affine": {"t_range": (0, 0), "affine": 0.5}, "geodesic": {}}
 
@@ -69,7 +71,16 @@ _TUNED: dict[tuple[str, int], list[Arm]] = {
     ],
 }
 _TUNED[HIPPOCAMPUS, 1] = _TUNED[HIPPOCAMPUS, 5]
+# With propagated labels there are more scans, which need less augmentation, however many were labelled.
+_TUNED_PROPAGATED = {
+    HIPPOCAMPUS: [
+        Arm("atlas", affine=1.0, shift=0.5, prob=0.7),
+        Arm("elastic", {"sigma": (2.5, 3.5), "magnitude": (32, 96)}, affine=0.8, shift=0.5, prob=0.7),
+    ],
+    BRAIN: [Arm("atlas", prob=0.4), Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, prob=0.4)],
+}
 _ALL_SCANS = {HIPPOCAMPUS: 140, BRAIN: 20}
+_ALSO_VIEWED = "appearance", "atlas-sharp", "propagated"
 _ONE_LABEL_ONLY = "appearance-t1", "residual", "feedback"
 
 
@@ -86,7 +97,8 @@ class Cell(NamedTuple):
     def run(self, seed: int) -> Run:
         arm = ARMS[self.arm][1]
         if self.arm != "none":
-            tuned = {trial.kind: trial for trial in _TUNED[self.data, self.labels]}
+            trials = _TUNED_PROPAGATED[self.data] if arm.propagated else _TUNED[self.data, self.labels]
+            tuned = {trial.kind: trial for trial in trials}
             like = tuned.get("affine" if arm.kind == "random" else arm.kind) or tuned["atlas"]
             arm = replace(
                 arm, options=like.options or arm.options, affine=like.affine, shift=like.shift, prob=like.prob
@@ -108,7 +120,7 @@ def upper_bound(data: str) -> Cell:
 
 def _cells(data: str, labels: int, arms: list[str]) -> Iterator[Cell]:
     for arm in arms:
-        views = {"atlas": VIEWS, "elastic": VIEWS, "appearance": ["geodesic"], "atlas-sharp": ["geodesic"]}.get(arm, ())
+        views = VIEWS if arm in ("atlas", "elastic") else ["geodesic"] * (arm in _ALSO_VIEWED)
         yield from (Cell(data, labels, arm, name) for name in (None, *views))
 
 
@@ -117,10 +129,11 @@ def cells() -> list[Cell]:
     found = [
         *_cells(HIPPOCAMPUS, 5, [arm for arm in ARMS if arm not in _ONE_LABEL_ONLY]),
         *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith("-labelled")]),
-        *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith("-sharp")]),
+        *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith(("-sharp", "propagated"))]),
         *map(upper_bound, DATA),
     ]
     for data in DATA:
         for labels in LABELS:
-            found += _cells(data, labels, ["affine", "elastic", "atlas", *["appearance"] * (labels == 1)])
+            others = ["appearance"] * (labels == 1) + ["propagated"] * (labels < _ALL_SCANS[data])
+            found += _cells(data, labels, ["affine", "elastic", "atlas", *others])
     return list(dict.fromkeys(found))

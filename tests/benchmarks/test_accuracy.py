@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +47,15 @@ def test_a_fit_gets_only_training_scans_and_only_the_chosen_labels(small_study):
     )
     assert [len(cohort.labelled()), len(cohort.mixed()), len(cohort.mixed(1))] == [2, 6, 3]
     assert not any("phantom_006" in item["image"] for item in cohort.mixed())
+
+
+def test_propagated_labels_owe_nothing_to_the_unlabelled_scans_own(small_study):
+    cohort = Cohort(HIPPOCAMPUS, 1, 0)
+    for item in cohort.unlabelled():
+        Path(item["image"].replace("/images/", "/labels/")).unlink()
+    scans = runs.Run(cohort, runs.Arm("affine", propagated=0.5))._scans()
+    assert len(scans) == 10
+    assert len({scan["image"].meta["filename_or_obj"] for scan in scans}) == 6
 
 
 def test_the_elastic_field_is_monais():

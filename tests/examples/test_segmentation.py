@@ -33,7 +33,7 @@ def test_the_unet_learns_and_views_keep_its_dice(example, folder):
 
 def test_one_label_is_enough_for_phantoms(example, folder):
     results = example("one_shot").main(["--data", str(folder), *QUICK])
-    assert results["shape"] != results["shape and appearance"]
+    assert len(set(results.values())) == 3
     assert min(results.values()) > 0.6
 
 
