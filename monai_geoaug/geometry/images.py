@@ -116,11 +116,12 @@ def with_metadata(
     for operation in like.pending_operations if pending else ():
         result.push_pending_operation(operation)
     if regrid is not None:
-        affine, axes = like.affine, [axis for axis, size in enumerate(values.shape[1:]) if size > 1]
+        affine = meta["affine"] if "affine" in meta else like.affine  # noqa: SIM401 (the default is slow)
+        axes = [axis for axis, size in enumerate(values.shape[1:]) if size > 1]
         axes = [*(axes if len(axes) == len(regrid) - 1 else range(len(regrid) - 1)), -1]
         embedded = np.eye(len(affine))
-        embedded[np.ix_(axes, axes)] = regrid
-        result.affine = affine @ torch.from_numpy(embedded).to(affine)
+        embedded[np.array(axes)[:, None], axes] = regrid
+        meta["affine"] = torch.from_numpy(torch.as_tensor(affine).numpy(force=True) @ embedded)
     return result
 
 

@@ -169,5 +169,5 @@ class GeodesicTransform(SeededTransform):
         """The deformation that a geodesic transform last applied to an image, as for landmarks; None if it skipped."""
         return records.last_deformation(image)
 
-    def _undone(self, image: Any, key: Hashable) -> Tensor:
-        return records.undo(image, key, self, self.model.fingerprint)
+    def _undone(self, given: Mapping[Hashable, Any]) -> dict[Hashable, Tensor]:
+        return records.undo(given, self, self.model.fingerprint)

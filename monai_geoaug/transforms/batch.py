@@ -53,9 +53,7 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
         """Invert a batch, or one item of it as ``decollate_batch`` gives it."""
         if not any(getattr(image, "is_batch", False) for image in self._given(data).values()):
             return super().inverse(data)
-        items = [
-            {key: self._undone(image, key) for key, image in self._given(item).items()} for item in self._items(data)
-        ]
+        items = [self._undone(self._given(item)) for item in self._items(data)]
         return {**data, **_collated(items, data)}
 
 

@@ -43,7 +43,9 @@ def label_pools(label: Tensor, image: Tensor | None, threshold: float) -> tuple[
     label = label[1:] if len(label) > 1 else label
 
     def read(values: Tensor, flat: Tensor | None) -> Tensor:
-        return images.picked(values, () if flat is None else _unravelled(flat, values.shape[1:]))
+        if flat is not None and values.is_contiguous():
+            return images.picked(values.flatten(1), [flat])
+        return images.picked(values, () if flat is None else _unravelled(flat, values.shape[1:]).unbind())
 
     def foreground(flat: Tensor | None) -> Tensor:
         return (read(label, flat) != 0).any(0)
@@ -54,18 +56,23 @@ def label_pools(label: Tensor, image: Tensor | None, threshold: float) -> tuple[
     return Pool(foreground, label.device), Pool(background, label.device)
 
 
-def _unravelled(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _unravelled(flat: Tensor, shape: Sequence[int]) -> Tensor:
+    """(dims, n) indices from (n,) flat ones."""
+    strides, sizes = kernels.upload(np.array([_strides(shape), shape])[..., None], flat)
+    return flat // strides % sizes
 
 
 def _pulled_in(pool: Pool, flat: Tensor, shape: Sequence[int], size: Sequence[int]) -> Tensor:
-    """A voxel, moved towards where the whole patch would lie inside the image for as long as it keeps its class."""
-    shifts = kernels.upload(_SHIFTS, flat.float())
-    tried = torch.zeros_like(flat)
-    for x, n, patch in zip(_unravelled(flat, shape), shape, size, strict=True):
-        low, high = (patch // 2, n - patch + patch // 2) if patch <= n else (n // 2, n // 2)
-        tried = tried * n + x + ((x.clamp(low, high) - x) * shifts).round().long()
-    return tried.gather(0, pool.holds(tried).byte().argmax()[None])
+    """A voxel's indices, moved towards where the whole patch would lie in the image, while it keeps its class."""
+    bounds = [(p // 2, n - p + p // 2) if p <= n else (n // 2, n // 2) for n, p in zip(shape, size, strict=True)]
+    low, high, strides = kernels.upload(np.array([*zip(*bounds, strict=True), _strides(shape)])[..., None], flat)
+    voxel = _unravelled(flat, shape)
+    tried = voxel + ((voxel.clamp(low, high) - voxel) * kernels.upload(_SHIFTS, flat.float())).round().long()
+    return tried.index_select(1, pool.holds((tried * strides).sum(0)).byte().argmax()[None])[:, 0]
 
 
 def propose(pool: Pool, shape: Sequence[int], size: Sequence[int], rng: np.random.RandomState) -> Tensor:
@@ -80,7 +87,7 @@ def propose(pool: Pool, shape: Sequence[int], size: Sequence[int], rng: np.rando
         sound, fault = pool.listed[-1] < math.prod(shape), OUTSIDE
     else:
         return like.new_full((len(shape),), NOT_FOUND)
-    return torch.where(sound, torch.cat(_unravelled(_pulled_in(pool, flat, shape, size), shape)), fault)
+    return torch.where(sound, _pulled_in(pool, flat, shape, size), fault)
 
 
 def enumerated(pool: Pool) -> Pool:

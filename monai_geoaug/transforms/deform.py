@@ -64,7 +64,7 @@ class RandGeodesicDeform(GeodesicTransform):
         return self._deformed([self._sample(given, reading, tie, scan_id)], rng)[0]["image"]
 
     def inverse(self, data: Tensor) -> Tensor:
-        return self._undone(data, "the image")
+        return self._undone({"the image": data})["the image"]
 
 
 class RandGeodesicDeformd(GeodesicTransform, MapTransform):
@@ -145,7 +145,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         return {**data, **self._each([data])[0]}
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        return {**data, **{key: self._undone(image, key) for key, image in self._given(data).items()}}
+        return {**data, **self._undone(self._given(data))}
 
 
 RandGeodesicDeformD = RandGeodesicDeformDict = RandGeodesicDeformd

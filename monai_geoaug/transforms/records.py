@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +58,8 @@ def last_deformation(image: Tensor) -> Deformation | None:
     raise ValueError("No geodesic transform is in the image's history. Keeping one needs set_track_meta(True).")
 
 
-def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor:
-    """Invert the last record of an image, which must be one that ``owner`` or a copy of it pushed."""
+def _recorded(image: Any, key: Hashable, owner: InvertibleTransform, model: str) -> tuple[Tensor, Warp | None, Mode]:
+    """The image with what its last record holds, which must be one that ``owner`` or a copy of it pushed."""
     name = type(owner).__name__
     if not isinstance(image, MetaTensor) or not (image.applied_operations or image.pending_operations):
         raise RuntimeError(f"{name} cannot invert {key!r}, which has no history. It needs set_track_meta(True).")
@@ -71,7 +73,6 @@ def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor
     if record[TraceKeys.EXTRA_INFO]["model"] != model:
         raise RuntimeError(f"{name} cannot invert {key!r}, which was last deformed with another model.")
     warp: Warp | None = record[TraceKeys.EXTRA_INFO]["warp"]
-    values, regrid = image.as_tensor(), None
     if warp is not None:
         found = Grid.of(image)
         if found.shape != warp.seen.shape or np.abs(found.corners - warp.seen.corners).max() > found.spacing.max():
@@ -80,10 +81,23 @@ def undo(image: Any, key: Any, owner: InvertibleTransform, model: str) -> Tensor
                 f"{warp.seen.centre.round(1)}, but was given {found.shape} about {found.centre.round(1)}. Undo what "
                 "changed the grid first."
             )
-        source = images.source_of(image, images.as_mode(record[TraceKeys.EXTRA_INFO]["mode"]), warp.padding)
-        (values,) = warp.deformation.inverse().resample([Resampling(source, warp.onto, warp.grid)])
-        values, regrid = images.shaped_like(values, image), warp.onto.indices_of(warp.grid)
-    result = output(values, image, regrid)
-    if isinstance(result, MetaTensor):
-        result.applied_operations.pop()
-    return result
+    return image, warp, images.as_mode(record[TraceKeys.EXTRA_INFO]["mode"])
+
+
+def undo(given: Mapping[Hashable, Any], owner: InvertibleTransform, model: str) -> dict[Hashable, Tensor]:
+    """Invert the last record of each image. Those that share a deformation share the solving of its inverse."""
+    found = {key: _recorded(image, key, owner, model) for key, image in given.items()}
+    jobs: dict[Deformation, dict[Hashable, Resampling]] = defaultdict(dict)
+    for key, (image, warp, mode) in found.items():
+        if warp is not None:
+            jobs[warp.deformation][key] = Resampling(images.source_of(image, mode, warp.padding), warp.onto, warp.grid)
+    values: dict[Hashable, Tensor] = {}
+    for deformation, own in jobs.items():
+        values.update(zip(own, deformation.inverse().resample(list(own.values())), strict=True))
+    results = {}
+    for key, (image, warp, _) in found.items():
+        undone = images.voxels(image) if warp is None else images.shaped_like(values[key], image)
+        results[key] = result = output(undone, image, warp and warp.onto.indices_of(warp.grid))
+        if isinstance(result, MetaTensor):
+            result.applied_operations.pop()
+    return results
