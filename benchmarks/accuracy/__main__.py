@@ -26,9 +26,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--labels", nargs="+", type=int, choices=study.LABELS, default=study.LABELS)
     parser.add_argument("--arms", nargs="+", choices=list(study.ARMS), default=list(study.ARMS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--longer", type=int, default=1, metavar="N", help="train for N times the steps")
     parser.add_argument("--out", type=Path, default=store.FOLDER, help="where accuracy.md and accuracy.png go")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
+    DATA.update({name: data._replace(steps=data.steps * args.longer) for name, data in DATA.items()})
     if args.task == "tune":
         tuning.search(args.data)
         return

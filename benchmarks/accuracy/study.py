@@ -35,6 +35,10 @@ ARMS: dict[str, tuple[str, Arm]] = {
     "elastic-sharp": ("Affine and elastic, sharpened", Arm("elastic", sharpen=True)),
     "atlas-sharp": ("Atlas subspace, sharpened", Arm("atlas", sharpen=True)),
     "propagated": ("Propagated labels and the atlas subspace", Arm("atlas", propagated=2 / 3)),
+    "propagated-sharp": (
+        "Propagated labels and the atlas subspace, sharpened",
+        Arm("atlas", sharpen=True, propagated=2 / 3),
+    ),
     "elastic-propagated": ("Propagated labels and elastic", Arm("elastic", propagated=2 / 3)),
 }
 VIEWS: dict[str, dict[str, Any]] = {"affine": {"t_range": (0, 0), "affine": 0.5}, "geodesic": {}}

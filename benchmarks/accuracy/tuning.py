@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.accuracy.cohorts import Cohort
@@ -33,6 +34,10 @@ def _learned(motion: Motion, kind: str = "atlas", regularity: float = 50.0, **op
     return _arm(kind, motion, {"label_weight": 0.0, "regularity": regularity}, **options)
 
 
+def _propagated(share: float, *arms: Arm) -> list[Arm]:
+    return [replace(arm, propagated=share) for arm in arms]
+
+
 _STRONG, _MILD, _PLAIN = (1.7, 0.7, 0.85), (0.7, 0.2, 0.7), (0, 0, 0.8)
 _PAPER: dict[str, Any] = {"t_range": (-1, 2), "num_targets": 2}
 _TRIALS: dict[tuple[str, int], list[Arm]] = {
@@ -55,6 +60,15 @@ _TRIALS: dict[tuple[str, int], list[Arm]] = {
         _learned((1.7, 0.7, 0.9), sharpen=True),
         _learned(_STRONG, "appearance", appearance_prob=0.25),
         _arm("atlas", _STRONG),
+        *(arm for share in (0.35, 0.67, 0.95) for arm in _propagated(share, _learned((1, 0.5, 0.7)))),
+        *_propagated(
+            0.67,
+            _learned((0.6, 0.5, 0.5)),
+            _learned((1, 0.5, 0.7), t_range=(0, 0.8)),
+            _learned((1, 0.5, 0.7), sharpen=True),
+            *_affine((1, 0.5, 0.7)),
+            *_elastic(((0.8, 0.5, 0.7), (2.5, 3.5), (32, 96))),
+        ),
     ],
     (HIPPOCAMPUS, 20): [
         *_affine((0.8, 0.5, 0.5), (1.4, 0.7, 0.7)),
@@ -92,6 +106,12 @@ _TRIALS: dict[tuple[str, int], list[Arm]] = {
         _learned((0, 0, 0.7), num_targets=2),
         _learned((0, 0, 0.9), sharpen=True),
         _arm("atlas", _PLAIN),
+        *_propagated(
+            0.6,
+            *map(_learned, ((0.5, 0, 0.5), (0, 0, 0.4))),
+            *_affine((0.8, 0, 0.5)),
+            *_elastic(*((motion, (5, 7), (60, 180)) for motion in ((0, 0, 0.4), (0.6, 0, 0.5)))),
+        ),
     ],
     (BRAIN, 12): _affine((1.4, 0.3, 0.6), (0.8, 0, 0.5)),
 }
