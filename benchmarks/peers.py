@@ -78,5 +78,7 @@ def joint_fusion(labelled: Sequence[dict[str, str]], image: str, folder: str, **
             ants.apply_transforms(still, ants.image_read(item["label"]), found["fwdtransforms"], "genericLabel")
         )
     mask = still.new_image_like((sum(label.numpy() for label in labels) > 0).astype("float32")).iMath("MD", 1)
-    fused = ants.joint_label_fusion(still, mask, images, label_list=labels, output_prefix=f"{folder}/", **options)
-    return fused["segmentation"].numpy()
+    # It never chooses class 0 inside the mask, so the background becomes class 1.
+    shifted = [label + 1 for label in labels]
+    fused = ants.joint_label_fusion(still, mask, images, label_list=shifted, output_prefix=f"{folder}/", **options)
+    return (fused["segmentation"].numpy() - 1).clip(min=0)

@@ -19,7 +19,11 @@ from monai_geoaug import GeodesicSubspace, load_model, propagate_labels, registe
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous, moved
 
-FUSION: dict[str, Any] = {"r_search": 2, "rad": 2, "usecor": True}  # The best of four on the validation splits.
+# Of four tried on the validation splits, the fastest that came within 0.003 of the best Dice.
+FUSION: dict[str, dict[str, Any]] = {
+    "hippocampus": {"r_search": 2, "rad": 1, "usecor": True, "beta": 2},
+    "ixi-deep-brain": {"r_search": 1, "rad": 1, "usecor": True},
+}
 
 
 def pairs(name: str) -> list[tuple[dict[str, str], dict[str, str]]]:
@@ -79,17 +83,17 @@ def tying() -> None:
     table(["Seconds", "model.tie", "SyN", "SyN / ours"], [["An unseen head", own, other, other / own]])
 
 
-def propagation(sources: int = 5, count: int = 8, split: str = "test") -> None:
+def propagation(sources: int = 5, count: int = 8) -> None:
     """Our time includes the check of the labelled scans against each other, which a larger cohort spreads thinner."""
 
     def rows() -> Iterator[list[Any]]:
         for name in SETS[:2]:
-            labelled, scans = files(name)[: 2 * sources : 2], files(name, split)[:count]
+            labelled, scans = files(name)[: 2 * sources : 2], files(name, "test")[:count]
             register(labelled[0]["image"], labelled[1]["image"])
             with tempfile.TemporaryDirectory() as folder:
                 data = [*labelled, *(item["image"] for item in scans)]
                 ours, own = timed(functools.partial(propagate_labels, progress=False), data, folder)
-                fuse = functools.partial(peers.joint_fusion, labelled, folder=folder, **FUSION)
+                fuse = functools.partial(peers.joint_fusion, labelled, folder=folder, **FUSION[name])
                 theirs, times = zip(*(timed(fuse, item["image"]) for item in scans), strict=True)
                 found = [load(item)["label"] for item in ours], theirs
             truths = [load(item)["label"] for item in scans]
