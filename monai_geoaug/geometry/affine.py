@@ -38,6 +38,7 @@ def exp(logarithm: np.ndarray) -> np.ndarray:
     return result
 
 
-def stretches(linear: np.ndarray) -> np.ndarray:
-    """The factors by which a linear map scales along its principal axes."""
-    return np.linalg.svd(linear, compute_uv=False)
+def stretch(linear: np.ndarray) -> float:
+    """The greatest factor by which a linear map lengthens or shortens anything: at least one."""
+    factors = np.linalg.svd(linear, compute_uv=False)
+    return float(max(factors.max(), 1 / factors.min()))

@@ -63,7 +63,9 @@ def is_unplaced(image: MetaTensor) -> bool:
 
 def belongs_on(image: MetaTensor, own: Grid, other: Grid) -> bool:
     """Whether this is a label that was saved from a bare array of the other grid's shape, and so seems to lie apart."""
-    return own.shape == other.shape and not np.allclose(own.centre, other.centre, atol=1e-3) and is_unplaced(image)
+    if own.shape != other.shape or own.matches(other):
+        return False
+    return not np.allclose(own.centre, other.centre, atol=1e-3) and is_unplaced(image)
 
 
 def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:

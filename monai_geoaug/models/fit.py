@@ -15,13 +15,14 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.models.storage import State
+from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.volume import Subject, Volume
 
 # Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
 # registration mostly ends far from the template's size; a picture may be framed or written at any.
-_LEAST_SHARES = {2: ((4.0, 0.3),), 3: ((1.4, 0.5), (2.5, 0.72))}
+_LEAST_SHARES = {2: ((MOST_STRETCH[2], 0.3),), 3: ((1.4, 0.5), (MOST_STRETCH[3], 0.72))}
 _LEAST_SCORE = 0.03  # Low, because a small structure amid noise scores little however well it is registered.
 
 
@@ -119,9 +120,8 @@ class Fit:
 
     def fault(self, group: int, pose: np.ndarray, score: float) -> str | None:
         """Why a registration to this template cannot be believed, if it cannot."""
-        typical, stretches = self.typical_scores[group], affine.stretches(pose[:-1, :-1])
-        stretch = max(stretches.max(), 1 / stretches.min())
-        share = next((share for most, share in _LEAST_SHARES[len(stretches)] if stretch < most), None)
+        typical, stretch = self.typical_scores[group], affine.stretch(pose[:-1, :-1])
+        share = next((share for most, share in _LEAST_SHARES[len(pose) - 1] if stretch < most), None)
         if share is None:
             return f"it would have to be stretched {stretch:.1f} times to fit the template"
         if not score >= max(share * typical, _LEAST_SCORE):

@@ -17,6 +17,9 @@ from monai_geoaug.registration.search import starts
 from monai_geoaug.registration.similarity import MEASURES, Similarity
 from monai_geoaug.registration.volume import Subject
 
+MOST_STRETCH = {2: 4.0, 3: 2.5}
+"""By dimensions: a pose that stretches this much is not believed."""
+
 _LEVELS = ((12, 15), (22, 12))  # Voxels across the anatomy, and evaluations.
 _WINDOW = 2.5
 _STIFFNESS = 0.1  # Without it, a scan with little in view is sheared to fit.

@@ -15,6 +15,7 @@ from monai_geoaug.geometry import affine
 from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
 from monai_geoaug.io.scan import label_beside, realised
+from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.guide import dice
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, pull_between
@@ -24,7 +25,6 @@ from monai_geoaug.registration.voting import Voter, agreement, vote
 # Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
 _LEAST_SHARE = 0.8  # Of the typical agreement.
 _THRESHOLDS = 0.35, 0.6  # The upper one is for sources that are unusually alike, such as two scans of one patient.
-_MOST_STRETCH = {2: 4.0, 3: 2.5}
 _TRIED_SOURCES, _TRIED_UNLABELLED = 3, 5
 _LEAST_TRIED_VOXELS = 100  # A smaller class may miss its place by a voxel and overlap nothing.
 
@@ -64,8 +64,7 @@ class Panel:
         found = []
         for source, label in self.sources:
             voter = Voter(source, label, pull := pull_between(source, scan, self.settings))
-            stretches = affine.stretches((pull.after @ pull.before)[:-1, :-1])
-            if max(stretches.max(), 1 / stretches.min()) < _MOST_STRETCH[scan.grid.dims]:
+            if affine.stretch((pull.after @ pull.before)[:-1, :-1]) < MOST_STRETCH[scan.grid.dims]:
                 found.append((agreement(scan, voter), voter))
         return found
 

@@ -65,7 +65,7 @@ def _shares(voter: Voter, grid: Grid) -> tuple[Tensor, Tensor]:
     points, label = voter.label.locate(grid, voter.pull), voter.label.values[0]
     last = points.new_tensor(label.shape) - 1
     low, high = (ends.clamp(min=0).minimum(last) for ends in torch.aminmax(points.flatten(1), dim=1))
-    part = label[tuple(map(slice, low.floor().long().tolist(), (high.ceil() + 1).long().tolist()))]
+    part = _box(label, low.floor().long(), high.ceil().long() + 1)
     classes = torch.cat([part.flatten(), part.new_zeros(1)]).bincount().nonzero()[:, 0]
     column, in_view = (-1, *[1] * grid.dims), kernels.inside(points, label.shape)
     shares = kernels.sample(Source((part == classes.view(column)).float()), points - low.floor().view(column))
@@ -88,7 +88,7 @@ def _tiles(shape: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield tuple(np.transpose(spans))
 
 
-def _box(values: Tensor, start: np.ndarray, stop: np.ndarray) -> Tensor:
+def _box(values: Tensor, start: np.ndarray | Tensor, stop: np.ndarray | Tensor) -> Tensor:
     return values[(..., *map(slice, start.tolist(), stop.tolist()))]  # type: ignore[index]
 
 
