@@ -65,6 +65,7 @@ def interfaces() -> None:
             "Four channels": (deform(model), peer, with_channels(samples, 4)),
             "With affine ranges": (deform(model, **affine), peer, samples),
             "With sharpen=True": (deform(model, sharpen=True), peer, samples),
+            "With detail=1": (deform(model, detail=1), peer, samples),
             "RandomGeodesics": (deform(None), peer, samples),
             "After GeodesicAlignd": (deform(model), peer, aligned),
             "The same, no metadata": (deform(model), peer, plain),

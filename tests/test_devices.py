@@ -142,6 +142,14 @@ def test_same_seed_gives_the_tuned_cpu_path_s_result(scan, model, device, call, 
     assert (results(out, "label").cpu() == results(expected, "label")).float().mean() > 0.999
 
 
+@pytest.mark.parametrize("options", [{}, CROP])
+def test_detail_is_that_of_the_tuned_cpu_path(scan, model, device, options):
+    expected = deform(model=model, detail=0.5, **GENTLE, **options)(scan)
+    with device() as place:
+        out = deform(model=model, detail=0.5, device=place, **GENTLE, **options)(scan)
+    assert (results(out, "image").cpu() - results(expected, "image")).abs().max() < 2e-3 * scan["image"].max()
+
+
 def test_every_model_deforms_and_inverts_as_on_the_tuned_cpu_path(scan, any_model, device):
     transform = deform(model=any_model)
     expected = transform.inverse(transform(scan))

@@ -73,7 +73,7 @@ class FoldCount:
         if warn:
             warnings.warn(
                 f"{self.shortened} of {self.draws} deformations were shortened so as not to fold. Narrow t_range, "
-                "or weaken the model.",
+                "weaken the model, or lower detail if it is set.",
                 stacklevel=2,
             )
 
@@ -105,7 +105,7 @@ def _moved_pose(route: Route) -> np.ndarray:
     return homogeneous(linear, moved(route.tie.pose, centre) - linear @ centre)
 
 
-def _lattice_for(route: Route, grid: Grid) -> Grid:
+def lattice_for(route: Route, grid: Grid) -> Grid:
     """A lattice along the tied scan's axes, where resampling is fastest. Crops and flips of the scan share it."""
     view, derived = route.tie.view, route.tie.derived
     if "lattice" not in derived:
@@ -121,7 +121,7 @@ def _pull(request: Request, inverse: Tensor) -> LatticeMap:
         inverse = kernels.compose(maps[0], inverse).sub_(maps[1])
     ahead = _moved_pose(route) if motion is None else motion @ _moved_pose(route)
     return realigned(
-        route.space.as_map(inverse).between(np.linalg.inv(ahead), route.tie.pose), _lattice_for(route, grid)
+        route.space.as_map(inverse).between(np.linalg.inv(ahead), route.tie.pose), lattice_for(route, grid)
     )
 
 

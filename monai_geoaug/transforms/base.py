@@ -18,6 +18,7 @@ from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models import placement
 from monai_geoaug.models.base import Placed, check_draw_options
+from monai_geoaug.models.detail import check_detail, with_detail
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.route import Request, realise
 from monai_geoaug.transforms import keys, records
@@ -50,6 +51,7 @@ class GeodesicTransform(SeededTransform):
         spatial_size: Sizes,
         device: str | torch.device | None,
         sharpen: bool,
+        detail: float = 0.0,
     ) -> None:
         if not 0 <= prob <= 1:
             raise ValueError(f"prob must be from 0 to 1, not {prob}.")
@@ -57,9 +59,10 @@ class GeodesicTransform(SeededTransform):
             raise ValueError(f"spatial_size takes whole numbers of voxels, not {spatial_size!r}.")
         SeededTransform.__init__(self, prob)
         check_draw_options(t_range, num_targets)
+        check_detail(detail)
         self.model, self.t_range, self.num_targets = as_model(model), t_range, num_targets
         self.spatial_size, self.device, self._motion = spatial_size, keys.as_device(device), Motion(*ranges)
-        self.sharpen = sharpen
+        self.sharpen, self.detail = sharpen, detail
 
     def _sample(
         self,
@@ -118,7 +121,17 @@ class GeodesicTransform(SeededTransform):
             return []
         checks = [check for sample in samples for check in sample.placed.checks]
         requests = [self._request(sample, rng) for sample in samples]
-        return realise(requests, samples[0].device, self.model.folds, checks)
+        drawn = realise(requests, samples[0].device, self.model.folds, checks)
+        return [self._detailed(*draw, rng) for draw in zip(samples, requests, drawn, strict=True)]
+
+    def _detailed(
+        self, sample: Sample, request: Request, deformation: Deformation, rng: np.random.RandomState
+    ) -> Deformation:
+        if not self.detail:
+            return deformation
+        key = min(sample.images, key=lambda key: sample.readings[key].mode != "bilinear")
+        image = images.in_dims(images.voxels(sample.images[key]), sample.grids[key])
+        return with_detail(deformation, request, image, sample.grids[key], self.detail, rng, self.model.folds)
 
     def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
         return [

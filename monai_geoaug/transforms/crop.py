@@ -90,7 +90,10 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         requests = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
         # On the host, since each patch's place depends on its deformation.
         drawn = iter(realise([request for request in requests if request], torch.device("cpu"), self.model.folds))
-        deformations = [next(drawn) if request else Deformation.affine(sample.placed.grid) for request in requests]
+        deformations = [
+            self._detailed(sample, request, next(drawn), rng) if request else Deformation.affine(sample.placed.grid)
+            for request in requests
+        ]
         return [{**rest, **self._patch(sample, deformations[n], point, n)} for n, point in enumerate(points)]
 
     def _output_grid(self, grid: Grid) -> Grid:

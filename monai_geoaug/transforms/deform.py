@@ -20,7 +20,10 @@ from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, r
 
 
 class RandGeodesicDeform(GeodesicTransform):
-    """The array form of ``RandGeodesicDeformd``, which explains the arguments. Pass ``mode="label"`` for labels."""
+    """The array form of ``RandGeodesicDeformd``, which explains the arguments. Pass ``mode="label"`` for labels.
+
+    It has no ``detail``, which would move an image and its label differently under one seed.
+    """
 
     backend = [TransformBackends.TORCH]  # noqa: RUF012
 
@@ -81,8 +84,10 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         mode: ``"bilinear"``, ``"nearest"`` or ``"label"``, for all keys or for each. By default ``image`` and ``img``
             are bilinear, and ``label``, ``seg`` and ``mask`` are labels.
         padding_mode: ``"border"``, ``"reflection"``, ``"zeros"`` or a fill value, for all keys or for each.
-        sharpen: give deformed bilinear images back the detail that interpolation takes away, so that they are as
+        sharpen: undo the blur that interpolation gives deformed bilinear images, so that they are as
             sharp as the scans that a network will be tested on.
+        detail: the strength of variation finer than the model's, in which structures swell and shrink. 1 is usual.
+            It follows the edges of the first bilinear key, so all that must stay aligned goes through one transform.
         rotate_range: radians about the world's x, y and z axes. An entry ``f`` is uniform in ``(-f, f)``, a pair is
             its own bounds, and a single number is for the first axis alone, as for ``Rand3DElasticd``.
         scale_range: likewise, added to 1: at 0.1 the anatomy grows by a tenth.
@@ -112,6 +117,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         mode: Modes = None,
         padding_mode: Paddings = "border",
         sharpen: bool = False,
+        detail: float = 0.0,
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -124,7 +130,14 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         MapTransform.__init__(self, keys, allow_missing_keys)
         self._readings = readings(self.keys, mode, padding_mode)
         ranges = rotate_range, scale_range, translate_range
-        GeodesicTransform.__init__(self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen)
+        GeodesicTransform.__init__(
+            self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen, detail
+        )
+        if detail and all(reading.mode != "bilinear" for reading in self._readings.values()):
+            raise ValueError(
+                f"detail follows an image's edges, but {self.keys} are all labels. Deform the image and its labels "
+                "with one transform."
+            )
         self.id_key, self.tie_key = self.model.id_key if id_key is None else id_key, tie_key
 
     def _given(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:

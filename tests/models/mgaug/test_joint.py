@@ -63,6 +63,18 @@ def test_no_augmenter_steps_leave_the_model_as_it_was(by_class, classed):
     assert trained(by_class, classifier(), classed, augmenter_steps=0).fingerprint == by_class.fingerprint
 
 
+def test_samples_are_sharpened_and_given_detail(by_class, classed):
+    def first_batch(**settings):
+        network, seen = classifier(), []
+        network.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+        trained(by_class, network, classed[:1], steps=6, batch_size=1, **settings)
+        return seen[0]
+
+    plain, sharp, detailed = first_batch(), first_batch(sharpen=True), first_batch(detail=1)
+    assert sharp.diff().abs().max() > 1.02 * plain.diff().abs().max()
+    assert (detailed - plain).abs().max() > 0.1 * plain.max()
+
+
 class Watcher(nn.Module):
     """Its output is the image, less the cohort's mean: a task whose loss is least where nothing varies."""
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.geometry import Resampling, images
+from monai_geoaug.geometry import Deformation, Resampling, images
 from monai_geoaug.kernels import Source
+from monai_geoaug.models.detail import with_detail
 from monai_geoaug.models.mgaug.bound import Loss
 from monai_geoaug.models.mgaug.joint.samples import Sample
 from monai_geoaug.models.mgaug.joint.settings import JointSettings
@@ -55,6 +56,15 @@ class Augmenter:
                 requests.append(Request(route, samples[n].grid, self.motion.draw(rng, samples[n].grid)))
             yield members, requests, targets
 
+    def _realised(
+        self, samples: Sequence[Sample], requests: Sequence[Request], rng: np.random.RandomState, device: torch.device
+    ) -> list[Deformation]:
+        folds, detail = self.model.folds, self.settings.detail
+        return [
+            with_detail(deformation, request, sample.image, sample.grid, detail, rng, folds) if detail else deformation
+            for sample, request, deformation in zip(samples, requests, realise(requests, device, folds), strict=True)
+        ]
+
     @torch.no_grad()
     def deformed(self, samples: Sequence[Sample], rng: np.random.RandomState, device: torch.device) -> list[Sample]:
         """The samples on a device, each under a draw of its own with probability ``prob``."""
@@ -62,13 +72,16 @@ class Augmenter:
         chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob).tolist()
         padding = images.as_padding(self.settings.padding_mode)
         for members, requests, _ in self._draws(samples, chosen, rng):
-            for n, deformation in zip(members, realise(requests, device, self.model.folds), strict=True):
+            drawn = self._realised([samples[n] for n in members], requests, rng, device)
+            for n, deformation in zip(members, drawn, strict=True):
                 image, answer, grid, tie = results[n]
                 sources = [
                     Source(image, "bilinear", padding),
                     *([Source(answer, "label", padding)] * bool(answer.ndim)),
                 ]
                 image, *label = deformation.resample([Resampling(source, grid, grid) for source in sources])
+                if self.settings.sharpen and not deformation.is_identity():
+                    image = images.sharpened(image, padding=padding)
                 results[n] = Sample(image, label[0] if label else answer, grid, tie)
         return results
 
@@ -84,7 +97,7 @@ class Augmenter:
             ordered += [samples[n] for n in members]
             smooth = shown_voxels(requests, targets)
             # The task sees the fold-free map that training would, with the gradient of the unguarded one.
-            exact = applied_voxels(realise(requests, torch.device("cpu"), self.model.folds))
+            exact = applied_voxels(self._realised([samples[n] for n in members], requests, rng, torch.device("cpu")))
             voxels.append(exact + (smooth - smooth.detach()))
             bounds.append(self._bound(requests[0].route.tie.group, rng) * len(members) / len(samples))
         weight = self.settings.task_weight * (-1 if self.settings.adversarial else 1)

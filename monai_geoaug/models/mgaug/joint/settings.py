@@ -8,6 +8,7 @@ from typing import Literal
 
 from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.models.base import check_draw_options
+from monai_geoaug.models.detail import check_detail
 from monai_geoaug.models.mgaug.settings import check_numbers
 
 _PADDINGS = "border", "zeros", "reflection"
@@ -42,11 +43,14 @@ class JointSettings:
     scale_range: Range = None
     translate_range: Range = None
     padding_mode: Literal["border", "zeros", "reflection"] = "border"
+    sharpen: bool = False
+    detail: float = 0.0
 
     def __post_init__(self) -> None:
         counts = {"batch_size": 1, "network_steps": 1, "augmenter_steps": 0}
         check_numbers(self, counts=counts, positive=("learning_rate", "task_weight"))
         check_draw_options(self.t_range, None)
+        check_detail(self.detail)
         self.motion()
         if not (len(self.spread) == 2 and 0 < self.spread[0] <= 1 <= self.spread[1]):
             raise ValueError(f"spread must be a (least, most) pair with 0 < least <= 1 <= most, not {self.spread!r}.")
