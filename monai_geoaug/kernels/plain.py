@@ -18,7 +18,8 @@ from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Sour
 
 _SLAB_VOXELS = {"cpu": 1 << 18}
 _ACCELERATOR_SLAB_VOXELS = 1 << 23
-_NEWTON_STEPS = 60
+_NEWTON_STEPS, _RESCUE_STEPS = 60, 200
+_STALLED = 1e-4  # A squared miss, in cells.
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # Torch can do little with these but convert them.
 
 
@@ -239,22 +240,41 @@ def regrid(displacement: Tensor, new_to_old: np.ndarray, shape: Sequence[int]) -
     return transform(np.pad(np.linalg.inv(new_to_old[:-1, :-1]), (0, 1)), shifts)
 
 
+def _newton(displacement: Tensor, points: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+    """The Newton step from each point towards the one that is sent to ``goal``, and the squared miss before it."""
+    shift, jacobian = slopes(displacement, points)
+    identity, miss = torch.eye(len(goal), dtype=goal.dtype, device=goal.device), goal - points - shift
+    step = torch.linalg.solve_ex(jacobian.movedim((0, 1), (-2, -1)) + identity, miss.movedim(0, -1)[..., None])
+    return step.result[..., 0].movedim(-1, 0), miss.square().sum(0)
+
+
+def _rescue(displacement: Tensor, goal: Tensor) -> Tensor:
+    """Short steps that are never refused. They are slow, but cross a squeezed cell at which ``_solve`` stalls."""
+    points = goal
+    for _ in range(_RESCUE_STEPS):
+        step = _newton(displacement, points, goal)[0]
+        points = points + step / (2 * step.abs().amax(0).clamp(min=1))
+        if step.abs().amax() < 1e-3:
+            break
+    return points
+
+
 def _solve(displacement: Tensor, goal: Tensor) -> Tensor:
     """The points that ``p + displacement(p)`` sends to ``goal``: Newton's method, halving steps that overshoot."""
-    identity = torch.eye(len(goal), dtype=goal.dtype, device=goal.device)
     points, step, error = goal, torch.zeros_like(goal), torch.full_like(goal[0], math.inf)
     for _ in range(_NEWTON_STEPS):
         trial = points + step
-        shift, jacobian = slopes(displacement, trial)
-        miss = goal - trial - shift
-        newton = torch.linalg.solve_ex(jacobian.movedim((0, 1), (-2, -1)) + identity, miss.movedim(0, -1)[..., None])
+        newton, miss = _newton(displacement, trial, goal)
         # A short step is taken even if it does not help: it crosses the cell wall where the slope changes.
-        accept = (miss.square().sum(0) < error) | (step.abs().amax(0) < 0.01)
-        points, error = torch.where(accept, trial, points), torch.where(accept, miss.square().sum(0), error)
-        step = torch.where(accept, newton.result[..., 0].movedim(-1, 0).clamp(-2, 2), step / 2)
+        accept = (miss < error) | (step.abs().amax(0) < 0.01)
+        points, error = torch.where(accept, trial, points), torch.where(accept, miss, error)
+        step = torch.where(accept, newton.clamp(-2, 2), step / 2)
         if step.abs().amax() < 1e-3:
             break
-    return points + step
+    points, stalled = points + step, error > _STALLED
+    if stalled.any():
+        points[:, stalled] = _rescue(displacement, goal[:, stalled])
+    return points
 
 
 def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:

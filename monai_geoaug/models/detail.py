@@ -23,6 +23,8 @@ from monai_geoaug.registration.volume import gaussian_windows
 _CELL, _EDGE, _SWELLING, _WAVER = 1 / 40, 1 / 36, 1 / 10, 1 / 15
 _SWELLING_SPEED, _WAVER_SPEED = 1 / 70, 1 / 80
 _FAINT = 0.1  # An edge whose squared slope is below this share of the mean moves less than others.
+_OUTLYING = 2  # In widths of the range that holds 98% of the values. A hot spot must not make all other edges faint.
+_MOST_POINTS = 1 << 18  # For an output that is far larger than the anatomy.
 _SQUARINGS = 2
 _WEAKER, _TRIES = 0.7, 6
 
@@ -48,11 +50,21 @@ def _noise(channels: int, spreads: Sequence[Tensor], rng: np.random.RandomState)
     return kernels.along_axes(kernels.upload(normal, spreads[0]), spreads)
 
 
+def _normalised(image: Tensor) -> Tensor:
+    """From 0 to 1, without outliers. What is not finite is 0."""
+    values = image.numpy()
+    finite = values[np.isfinite(values)]
+    if not finite.size or (low := finite.min()) == (high := finite.max()):
+        return torch.zeros_like(image)
+    first, last = np.quantile(finite[:: finite.size // 2048 | 1], (0.01, 0.99))
+    if reach := _OUTLYING * (last - first):
+        low, high = max(low, first - reach), min(high, last + reach)
+    return ((image - float(low)) / float(high - low)).nan_to_num_(0, 0, 0).clamp_(0, 1)
+
+
 def _velocity(image: Tensor, cells: np.ndarray, rng: np.random.RandomState) -> Tensor:
     """A (dims, *lattice) field in cells. The swelling is across the edges, as the momentum of any registration is."""
     blur, slope, swelling, waver = zip(*map(_matrices, image.shape, cells.tolist()), strict=True)
-    low, high = image.nan_to_num(*[math.inf] * 3).min(), image.nan_to_num(*[-math.inf] * 3).max()
-    image = ((image - low) / (high - low)).nan_to_num(0, 0, 0)
     across = torch.stack([kernels.along_axes(image, [*blur[:n], own, *blur[n + 1 :]]) for n, own in enumerate(slope)])
     steepness = kernels.along_axes(across.square().sum(0), blur)
     across *= (steepness + _FAINT * steepness.mean() + 1e-6).rsqrt() * _noise(1, swelling, rng).clamp(-2, 2)
@@ -63,7 +75,8 @@ def _velocity(image: Tensor, cells: np.ndarray, rng: np.random.RandomState) -> T
 
 def _subdivided(lattice: Grid, cell: float) -> Grid:
     """Into whole parts, so that a field on ``lattice`` stays the same function."""
-    parts = np.maximum(np.rint(lattice.spacing / cell), 1)
+    most = (_MOST_POINTS / math.prod(lattice.shape)) ** (1 / lattice.dims)
+    parts = np.rint(lattice.spacing / cell).clip(1, max(math.floor(most), 1))
     shape = (np.subtract(lattice.shape, 1) * parts + 1).astype(int)
     return Grid(tuple(shape.tolist()), lattice.voxel_to_world @ homogeneous(np.diag(1 / parts)))
 
@@ -87,7 +100,7 @@ def with_detail(
     with torch.no_grad(), kernels.full_precision():
         mapping = deformation.voxel_map(grid, lattice, image.device)
         (seen,) = kernels.warp(mapping, lattice.shape, [Source(image[channel, None])])
-        velocity = _velocity(seen[0].cpu().float(), size / lattice.spacing, rng) * strength
+        velocity = _velocity(_normalised(seen[0].cpu().float()), size / lattice.spacing, rng) * strength
         pull = realigned(deformation.pull._replace(displacement=deformation.pull.displacement.cpu()), lattice)
         for attempt in range(_TRIES):
             flow = velocity * (_WEAKER**attempt / 2**_SQUARINGS)
@@ -96,7 +109,7 @@ def with_detail(
             if not kernels.folds(both := kernels.compose(pull.displacement, flow)):
                 deformation = Deformation(pull._replace(displacement=both), deformation.source, deformation.target)
                 break
-    count.add(0, 0, int(attempt > 1))  # One step weaker is within the usual strength's own spread.
+    count.add(0, 0, 0, weakened=int(attempt > 0))
     return deformation
 
 

@@ -57,23 +57,27 @@ class Request(NamedTuple):
 
 @dataclass
 class FoldCount:
-    """How many of a model's draws, in this process, would have folded as first shot."""
+    """How many of a model's draws, in this process, would have folded as first shot, or with their detail."""
 
     draws: int = 0
     refined: int = 0
     shortened: int = 0
+    weakened: int = 0
     warned: bool = False
 
-    def add(self, draws: int, refined: int, shortened: int) -> None:
+    def add(self, draws: int, refined: int, shortened: int, weakened: int = 0) -> None:
         with _COUNT_LOCK:
             self.draws, self.refined = self.draws + draws, self.refined + refined
-            self.shortened += shortened
+            self.shortened, self.weakened = self.shortened + shortened, self.weakened + weakened
             warn = not self.warned and self.shortened >= 10 and self.shortened > 0.2 * self.draws
-            self.warned |= warn
+            weak = not self.warned and self.weakened >= 20 and self.weakened > 0.5 * self.draws
+            self.warned |= warn or weak
+        if weak:
+            warnings.warn("The detail of most deformations was weakened so as not to fold. Lower detail.", stacklevel=2)
         if warn:
             warnings.warn(
                 f"{self.shortened} of {self.draws} deformations were shortened so as not to fold. Narrow t_range, "
-                "weaken the model, or lower detail if it is set.",
+                "or weaken the model.",
                 stacklevel=2,
             )
 

@@ -129,7 +129,7 @@ class GeodesicTransform(SeededTransform):
     ) -> Deformation:
         if not self.detail:
             return deformation
-        key = min(sample.images, key=lambda key: sample.readings[key].mode != "bilinear")
+        key = keys.edge_key(sample.images, sample.readings)
         image = images.in_dims(images.voxels(sample.images[key]), sample.grids[key])
         return with_detail(deformation, request, image, sample.grids[key], self.detail, rng, self.model.folds)
 

@@ -16,7 +16,7 @@ from monai_geoaug.geometry.motion import Range
 from monai_geoaug.models import Tie
 from monai_geoaug.models.loading import ModelLike
 from monai_geoaug.transforms.base import GeodesicTransform, Sample, Sizes
-from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, readings
+from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, edge_key, readings
 
 
 class RandGeodesicDeform(GeodesicTransform):
@@ -133,11 +133,8 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         GeodesicTransform.__init__(
             self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen, detail
         )
-        if detail and all(reading.mode != "bilinear" for reading in self._readings.values()):
-            raise ValueError(
-                f"detail follows an image's edges, but {self.keys} are all labels. Deform the image and its labels "
-                "with one transform."
-            )
+        if detail:
+            edge_key(self.keys, self._readings)
         self.id_key, self.tie_key = self.model.id_key if id_key is None else id_key, tie_key
 
     def _given(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -125,3 +125,14 @@ def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed)
             f"{key!r} ({name}) and the image do not overlap in the world. Check their pairing and affines."
         )
     return own
+
+
+def edge_key(keys: Collection[Hashable], readings: Mapping[Hashable, Reading]) -> Hashable:
+    """The key whose edges ``detail`` follows."""
+    for key in keys:
+        if readings[key].mode == "bilinear":
+            return key
+    raise ValueError(
+        f"detail follows an image's edges, but none of {list(keys)} has the mode 'bilinear'. Deform the image and its "
+        "labels with one transform."
+    )

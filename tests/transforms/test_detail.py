@@ -13,6 +13,7 @@ from monai_geoaug import (
     RandGeodesicCropd,
     RandGeodesicDeformd,
     RandomGeodesics,
+    kernels,
 )
 from tests.test_every_model import least_jacobian
 from tests.transforms.helpers import (
@@ -30,7 +31,7 @@ from tests.transforms.helpers import (
     with_ruler,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shortened so as not to fold")
+pytestmark = pytest.mark.filterwarnings("ignore:.*so as not to fold")
 STILL = {"t_range": (0, 0)}
 
 
@@ -43,7 +44,7 @@ def shifts(image, seed=0, detail=1.0):
     return transform.deformation_of(transform({"image": image})["image"]).displacement()
 
 
-@pytest.mark.parametrize("detail", [1, 50])
+@pytest.mark.parametrize("detail", [1, 3])
 def test_it_never_folds_and_is_inverted(any_model, scan, detail):
     image = scan["image"]
     for seed in range(6):
@@ -65,6 +66,16 @@ def test_it_leaves_the_models_own_draw_as_it_was(any_model, scan):
     inside = interior(plain, scan["image"], 1) & interior(full, scan["image"])
     assert (values(faint) - values(plain))[:, inside].abs().max() < 0.01
     assert (values(full) - values(plain))[:, inside].abs().max() > 1
+
+
+def test_the_flow_follows_the_draw():
+    def drawn(t, detail):
+        transform = deform("image", RandomGeodesics(magnitude=0.05), t_range=(t, t), detail=detail)
+        return transform.deformation_of(transform({"image": MetaTensor(torch.zeros(1, 96, 96))})["image"])
+
+    points = noise(200, 2) * 60 + 18
+    expected = drawn(0, 1).map_points(drawn(1, 0).map_points(points))
+    assert (drawn(1, 1).map_points(points) - expected).norm(dim=1).mean() < 0.1
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -152,10 +163,55 @@ def test_a_skipped_sample_has_none(scan, model):
     assert same(deform(model=model, prob=0, detail=1)(scan)["image"], scan["image"])
 
 
-def test_weakened_draws_are_counted():
+def test_a_flow_that_would_fold_is_weakened_and_counted():
     model = RandomGeodesics()
-    deform("image", model, detail=20, **STILL)({"image": stripes(0)})
-    assert (model.folds.draws, model.folds.shortened) == (1, 1)
+    transform = deform("image", model, detail=5, **STILL)
+    with pytest.warns(UserWarning, match="Lower detail"):
+        results = [transform({"image": stripes(0)})["image"] for _ in range(20)]
+    assert not any(same(result, stripes(0)) for result in results)
+    assert (model.folds.draws, model.folds.weakened, model.folds.shortened) == (20, 20, 0)
+
+
+def discs(side):
+    radius = np.hypot(*(np.indices((side, side)) - (side - 1) / 2)) / side
+    return MetaTensor(torch.from_numpy((radius < 0.35) * 1.0 + (radius < 0.2)).float()[None])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_point_returns_through_squeezed_cells(dtype):
+    points = (noise(2, 5000) * 255).to(dtype)
+    for seed in range(8):
+        transform = deform("image", None, seed, detail=3)
+        pull = transform.deformation_of(transform({"image": discs(256)})["image"]).pull
+        pull = pull._replace(displacement=pull.displacement.to(dtype))
+        assert (kernels.map_points(pull, kernels.map_points(pull.inverse(), points)) - points).abs().max() < 0.1
+
+
+def test_a_hot_spot_does_not_stop_other_edges():
+    plain, hot = discs(128), discs(128)
+    hot[0, 3:7, 3:7] = 1e5
+    usual, beside = ((shifts(image) - shifts(plain * 0))[:, 20:, 20:].square().mean().sqrt() for image in (plain, hot))
+    assert beside > 0.8 * usual > 0.3
+
+
+def test_the_edges_are_those_of_the_moved_image_in_any_channel():
+    image = torch.zeros(2, 96, 96)
+    image[1, 20:] = 1
+    moving = {"translate_range": [(50, 50)], "detail": 1, **STILL}
+
+    def shown(content, seed):
+        transform = deform("image", None, seed, **moving)
+        return transform.deformation_of(transform({"image": MetaTensor(content)})["image"]).displacement()[0]
+
+    added = torch.stack([(shown(image, seed) - shown(image * 0, seed)).abs().mean(1) for seed in range(10)])
+    assert 1 < (added.amax(1) > 0).sum() < 9
+    assert abs(added.mean(0).argmax() - 70) < 4
+
+
+def test_the_lattice_of_a_large_output_is_bounded():
+    transform = deform("image", None, detail=1, spatial_size=60)
+    out = transform({"image": MetaTensor(noise(1, 20, 20, 20))})["image"]
+    assert transform.deformation_of(out).pull.displacement[0].numel() <= 2**18
 
 
 @pytest.mark.parametrize("detail", [-1, np.nan, np.inf, "1", (0, 1)])
@@ -166,5 +222,7 @@ def test_a_bad_strength_is_refused(detail):
 
 
 def test_labels_alone_are_refused():
-    with pytest.raises(ValueError, match="all labels"):
+    with pytest.raises(ValueError, match="has the mode 'bilinear'"):
         RandGeodesicDeformd("label", detail=1)
+    with pytest.raises(ValueError, match="has the mode 'bilinear'"):
+        deform(detail=1, allow_missing_keys=True)({"label": stripes(0)})

@@ -8,7 +8,7 @@ from monai_geoaug.kernels.cpu.jit import helper, kernel
 from monai_geoaug.kernels.cpu.maps import cell
 
 _ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
-_NEWTON_STEPS = 60
+_NEWTON_STEPS, _RESCUE_STEPS, _STALLED = 60, 200, 1e-4
 _RUN = 80  # Points that take a step together. Its rows of scratch space must not be a power of two apart.
 
 
@@ -96,7 +96,17 @@ def _converge(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tupl
             p, (dx, dy, dz, error) = trial, result
         else:
             dx, dy, dz = _HALF * dx, _HALF * dy, _HALF * dz
-    return p[0] + dx, p[1] + dy, p[2] + dz
+    if not error > _STALLED:
+        return p[0] + dx, p[1] + dy, p[2] + dz
+    p = goal
+    for _ in range(_RESCUE_STEPS):
+        dx, dy, dz, _ = _newton(flat, sizes, steps, p, goal)
+        length = max(abs(dx), abs(dy), abs(dz))
+        share = _HALF / max(length, _ONE)
+        p = (p[0] + share * dx, p[1] + share * dy, p[2] + share * dz)
+        if length < limit:
+            break
+    return p
 
 
 @helper
