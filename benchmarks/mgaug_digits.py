@@ -23,6 +23,7 @@ from monai.transforms import Rand2DElastic, RandAffine
 from torch import Tensor, nn
 
 from monai_geoaug import JointSettings, MGAug, train_jointly
+from monai_geoaug.geometry.images import sharpened
 
 FOLDER = Path("runs/mgaug-digits")
 BATCH = 32
@@ -56,6 +57,7 @@ CANDIDATES: dict[str, list[Setting]] = {
     ],
     "MGAug joint": [{"augmenter_steps": 3, "adversarial": adversarial} for adversarial in (False, True)],
 }
+_SHARPNESS: list[Setting] = [{}, {"sharpen": True}]  # Tried on each arm's best setting.
 
 
 @functools.cache
@@ -96,9 +98,11 @@ def small_cnn() -> nn.Module:
 def _baseline(arm: str, setting: Setting, seed: int) -> Callable[[Tensor], Tensor]:
     if arm == "none":
         return lambda image: image
-    transform = {"affine": RandAffine, "elastic": Rand2DElastic}[arm](prob=1, padding_mode="zeros", **setting)
+    options = {name: value for name, value in setting.items() if name != "sharpen"}
+    transform = {"affine": RandAffine, "elastic": Rand2DElastic}[arm](prob=1, padding_mode="zeros", **options)
     transform.set_random_state(seed)
-    return lambda image: transform(image).as_subclass(Tensor)
+    finish = functools.partial(sharpened, padding=0.0) if setting.get("sharpen") else Tensor.contiguous
+    return lambda image: finish(transform(image).as_subclass(Tensor))
 
 
 def trained(arm: str, setting: Setting, count: int, seed: int, steps: int) -> nn.Module:
@@ -150,14 +154,15 @@ def error(arm: str, setting: Setting, count: int, seed: int, steps: int, split: 
 
 
 def tuned(count: int, steps: int) -> dict[str, Setting]:
-    def best(arm: str, base: Setting) -> Setting:
-        settings = [{**base, **setting} for setting in CANDIDATES[arm]]
+    def best(arm: str, base: Setting, changes: list[Setting] | None = None) -> Setting:
+        settings = [{**base, **change} for change in changes or CANDIDATES[arm]]
         errors = [error(arm, setting, count, 0, steps, "validation") for setting in settings]
         chosen = settings[int(np.argmin(errors))]
         print(f"{count} a class, {arm}: validation errors {np.round(errors, 2).tolist()}, chose {chosen}", flush=True)
         return chosen
 
-    baselines, ours = {arm: best(arm, {}) for arm in ("affine", "elastic")}, best("MGAug", {})
+    baselines = {arm: best(arm, best(arm, {}), [*_SHARPNESS, {"mode": "bicubic"}]) for arm in ("affine", "elastic")}
+    ours = best("MGAug", best("MGAug", {}), _SHARPNESS)
     joint = best("MGAug joint", ours)
     return {"none": {}, **baselines, "MGAug untuned": {}, "one mode": ours, "MGAug": ours, "MGAug joint": joint}
 

@@ -34,10 +34,15 @@ ARMS: dict[str, tuple[str, Arm]] = {
     "affine-sharp": ("Affine, sharpened", Arm("affine", sharpen=True)),
     "elastic-sharp": ("Affine and elastic, sharpened", Arm("elastic", sharpen=True)),
     "atlas-sharp": ("Atlas subspace, sharpened", Arm("atlas", sharpen=True)),
+    "atlas-detail": ("Atlas subspace, sharpened, with detail", Arm("atlas", {"detail": 1.0}, sharpen=True)),
     "propagated": ("Propagated labels and the atlas subspace", Arm("atlas", propagated=2 / 3)),
     "propagated-sharp": (
         "Propagated labels and the atlas subspace, sharpened",
         Arm("atlas", sharpen=True, propagated=2 / 3),
+    ),
+    "propagated-detail": (
+        "Propagated labels and the atlas subspace, with detail",
+        Arm("atlas", {"detail": 0.8}, propagated=2 / 3),
     ),
     "elastic-propagated": ("Propagated labels and elastic", Arm("elastic", propagated=2 / 3)),
 }
@@ -83,8 +88,9 @@ _TUNED_PROPAGATED = {
     ],
     BRAIN: [Arm("atlas", prob=0.4), Arm("elastic", {"sigma": (5, 7), "magnitude": (60, 180)}, prob=0.4)],
 }
+_DETAILED_AFFINE = {HIPPOCAMPUS: 1.2, BRAIN: 0.7}
 _ALL_SCANS = {HIPPOCAMPUS: 140, BRAIN: 20}
-_ALSO_VIEWED = "appearance", "atlas-sharp", "propagated"
+_ALSO_VIEWED = "appearance", "atlas-sharp", "atlas-detail", "propagated", "propagated-detail"
 _ONE_LABEL_ONLY = "appearance-t1", "residual", "feedback"
 
 
@@ -107,6 +113,8 @@ class Cell(NamedTuple):
             arm = replace(
                 arm, options=like.options or arm.options, affine=like.affine, shift=like.shift, prob=like.prob
             )
+        if self.arm == "atlas-detail":
+            arm = replace(arm, affine=_DETAILED_AFFINE[self.data])
         if self.arm == "feedback":
             arm = replace(arm, model={"teacher": arm})
         return Run(Cohort(self.data, self.labels, seed), arm)
@@ -132,8 +140,9 @@ def cells() -> list[Cell]:
     """Every arm at 5 labels on the hippocampus and 1 on the brain, and elsewhere only the main ones."""
     found = [
         *_cells(HIPPOCAMPUS, 5, [arm for arm in ARMS if arm not in _ONE_LABEL_ONLY]),
-        *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith("-labelled")]),
-        *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith(("-sharp", "propagated"))]),
+        *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith(("-labelled", "propagated-detail"))]),
+        *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith(("-sharp", "atlas-detail", "propagated"))]),
+        *(Cell(HIPPOCAMPUS, 1, arm) for arm in ("elastic-sharp", "atlas-sharp", "atlas-detail")),
         *map(upper_bound, DATA),
     ]
     for data in DATA:
