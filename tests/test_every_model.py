@@ -20,11 +20,12 @@ from monai_geoaug import (
 )
 from tests.transforms.helpers import (
     KEYS,
+    check_inverse,
     deform,
     dice,
     distinct,
-    indices_read,
     interior,
+    least_jacobian,
     ruled,
     ruler,
     same,
@@ -34,14 +35,6 @@ from tests.transforms.helpers import (
 )
 
 ALL_T = (-1, 2)
-
-
-def least_jacobian(shown, original):
-    """The least determinant among the cells of a warped ruler, by differences, where it was read inside its scan."""
-    read = np.where(interior(shown, original), indices_read(shown, original), np.nan)
-    corner, axes = (slice(None), *[slice(-1)] * len(read)), range(1, len(read) + 1)
-    a, b, c = (np.diff(read, axis=axis, append=np.nan)[corner] for axis in axes)
-    return np.nanmin((a * np.cross(b, c, axis=0)).sum(0))
 
 
 def check_draws(model, scans, count):
@@ -54,15 +47,7 @@ def check_draws(model, scans, count):
         shown = deformation(straight)
         assert least_jacobian(shown, scan) > 0
         if n < 8 or n % 10 == 0:
-            assert deformation.jacobian_determinant().min() > 0
-            # Each voxel goes where the inverse resamples it from, and comes back by the map that was applied.
-            there = deformation.inverse()(straight)
-            kept = interior(there, scan)
-            back = deformation.inverse().map_points(values(there)[:, kept].T).T
-            errors = np.linalg.norm(indices_read(back, scan) - kept.nonzero().T.numpy(), axis=0)
-            assert kept.float().mean() > 0.3
-            assert errors.mean() < 0.02
-            assert np.quantile(errors, 0.999) < 0.1
+            check_inverse(deformation, scan)
 
 
 @pytest.mark.filterwarnings("ignore:.*shortened so as not to fold")

@@ -60,6 +60,27 @@ def interior(shown, original, margin=0.01):
     return torch.from_numpy(((indices > margin) & (indices < np.array(original.shape[1:]) - 1 - margin)).all(-1))
 
 
+def least_jacobian(shown, original):
+    """The least determinant among the cells of a warped ruler, by differences, where it was read inside its scan."""
+    read = np.where(interior(shown, original), indices_read(shown, original), np.nan)
+    corner, axes = (slice(None), *[slice(-1)] * len(read)), range(1, len(read) + 1)
+    a, b, c = (np.diff(read, axis=axis, append=np.nan)[corner] for axis in axes)
+    return np.nanmin((a * np.cross(b, c, axis=0)).sum(0))
+
+
+def check_inverse(deformation, scan):
+    """The deformation is one to one, and is undone to within the promised share of a voxel."""
+    assert deformation.jacobian_determinant().min() > 0
+    # Each voxel goes where the inverse resamples it from, and comes back by the map that was applied.
+    there = deformation.inverse()(ruler(scan))
+    kept = interior(there, scan)
+    back = deformation.inverse().map_points(values(there)[:, kept].T).T
+    errors = np.linalg.norm(indices_read(back, scan) - kept.nonzero().T.numpy(), axis=0)
+    assert kept.float().mean() > 0.3
+    assert errors.mean() < 0.02
+    assert np.quantile(errors, 0.999) < 0.1
+
+
 def dice(first, second):
     first, second = values(first), values(second)
     return float(2 * ((first == second) & (first > 0)).sum() / ((first > 0).sum() + (second > 0).sum()))

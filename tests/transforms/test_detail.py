@@ -15,13 +15,13 @@ from monai_geoaug import (
     RandomGeodesics,
     kernels,
 )
-from tests.test_every_model import least_jacobian
 from tests.transforms.helpers import (
     KEYS,
+    check_inverse,
     deform,
     dice,
-    indices_read,
     interior,
+    least_jacobian,
     noise,
     oblique,
     ruled,
@@ -50,15 +50,8 @@ def test_it_never_folds_and_is_inverted(any_model, scan, detail):
     for seed in range(6):
         transform = with_ruler(any_model, seed, detail=detail, rotate_range=[0.2] * 3)
         shown = transform(ruled(scan))["ruler"]
-        deformation = transform.deformation_of(shown)
         assert least_jacobian(shown, image) > 0
-        assert deformation.jacobian_determinant().min() > 0
-        there = deformation.inverse()(ruler(image))
-        kept = interior(there, image)
-        back = deformation.inverse().map_points(values(there)[:, kept].T).T
-        errors = np.linalg.norm(indices_read(back, image) - kept.nonzero().T.numpy(), axis=0)
-        assert errors.mean() < 0.02
-        assert np.quantile(errors, 0.999) < 0.1
+        check_inverse(transform.deformation_of(shown), image)
 
 
 def test_it_leaves_the_models_own_draw_as_it_was(any_model, scan):
