@@ -36,14 +36,6 @@ ARMS: dict[str, tuple[str, Arm]] = {
     "atlas-sharp": ("Atlas subspace, sharpened", Arm("atlas", sharpen=True)),
     "atlas-detail": ("Atlas subspace, sharpened, with detail", Arm("atlas", {"detail": 1.0}, sharpen=True)),
     "propagated": ("Propagated labels and the atlas subspace", Arm("atlas", propagated=2 / 3)),
-    "propagated-sharp": (
-        "Propagated labels and the atlas subspace, sharpened",
-        Arm("atlas", sharpen=True, propagated=2 / 3),
-    ),
-    "propagated-detail": (
-        "Propagated labels and the atlas subspace, with detail",
-        Arm("atlas", {"detail": 0.8}, propagated=2 / 3),
-    ),
     "elastic-propagated": ("Propagated labels and elastic", Arm("elastic", propagated=2 / 3)),
 }
 VIEWS: dict[str, dict[str, Any]] = {"affine": {"t_range": (0, 0), "affine": 0.5}, "geodesic": {}}
@@ -90,7 +82,7 @@ _TUNED_PROPAGATED = {
 }
 _DETAILED_AFFINE = {HIPPOCAMPUS: 1.2, BRAIN: 0.7}
 _ALL_SCANS = {HIPPOCAMPUS: 140, BRAIN: 20}
-_ALSO_VIEWED = "appearance", "atlas-sharp", "atlas-detail", "propagated", "propagated-detail"
+_ALSO_VIEWED = "appearance", "atlas-sharp", "atlas-detail", "propagated"
 _ONE_LABEL_ONLY = "appearance-t1", "residual", "feedback"
 
 
@@ -140,7 +132,7 @@ def cells() -> list[Cell]:
     """Every arm at 5 labels on the hippocampus and 1 on the brain, and elsewhere only the main ones."""
     found = [
         *_cells(HIPPOCAMPUS, 5, [arm for arm in ARMS if arm not in _ONE_LABEL_ONLY]),
-        *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith(("-labelled", "propagated-detail"))]),
+        *_cells(BRAIN, 1, [arm for arm in ARMS if not arm.endswith("-labelled")]),
         *_cells(BRAIN, 5, [arm for arm in ARMS if arm.endswith(("-sharp", "atlas-detail", "propagated"))]),
         *(Cell(HIPPOCAMPUS, 1, arm) for arm in ("elastic-sharp", "atlas-sharp", "atlas-detail")),
         *map(upper_bound, DATA),

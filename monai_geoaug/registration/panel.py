@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +16,25 @@ from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
 from monai_geoaug.io.scan import label_beside, realised
 from monai_geoaug.registration.affine import MOST_STRETCH
+from monai_geoaug.registration.correction import Correction
 from monai_geoaug.registration.guide import dice
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, pull_between
 from monai_geoaug.registration.volume import Subject, Volume
-from monai_geoaug.registration.voting import Voter, agreement, vote
+from monai_geoaug.registration.voting import Tally, Voter, agreement, vote
 
 # Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
 _LEAST_SHARE = 0.8  # Of the typical agreement.
 _THRESHOLDS = 0.35, 0.6  # The upper one is for sources that are unusually alike, such as two scans of one patient.
-_TRIED_SOURCES, _TRIED_UNLABELLED = 3, 5
+_TRIED_SOURCES, _TRIED_UNLABELLED = 5, 5
 _LEAST_TRIED_VOXELS = 100  # A smaller class may miss its place by a voxel and overlap nothing.
+
+
+class Lesson(NamedTuple):
+    """What a rehearsal showed: the agreement of a typical registration, and how to mend the votes."""
+
+    typical: float
+    correction: Correction
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,24 +76,32 @@ class Panel:
                 found.append((agreement(scan, voter), voter))
         return found
 
-    def voters(self, scan: Subject, typical: float) -> list[Voter]:
-        """The sources that register to the scan about as well as is ``typical``."""
-        return _believed(self._registered(scan), typical)
+    def label(self, scan: Subject, lesson: Lesson) -> Tensor | None:
+        """A scan's (*spatial) classes, or None if no source registers to it about as well as is typical."""
+        voters = _believed(self._registered(scan), lesson.typical)
+        return lesson.correction(scan, vote(scan, voters)) if voters else None
 
-    def rehearse(self, unlabelled: Iterable[Subject], min_dice: float) -> float:
-        """The typical agreement, from labelling some sources by the others. That must find their classes, too.
+    def rehearse(self, unlabelled: Iterable[Subject], min_dice: float) -> Lesson:
+        """Label some sources by the others, which must find their classes.
 
-        A lone source is tried on some ``unlabelled`` scans instead.
+        A lone source is only registered to some ``unlabelled`` scans, and teaches no correction.
         """
         if len(self.sources) == 1:
-            return _typical(map(self._registered, itertools.islice(unlabelled, _TRIED_UNLABELLED)))
+            tried = map(self._registered, itertools.islice(unlabelled, _TRIED_UNLABELLED))
+            return Lesson(_typical(tried), Correction({}))
         trials, pairs = [], []
-        for n, (scan, label) in enumerate(self.sources[:_TRIED_SOURCES]):
-            trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
-            if voters := _believed(trials[-1], 0.0):
-                truth, in_view = label.onto(scan.grid, mode="nearest")
-                seen = torch.stack([voter.subject.image.onto(scan.grid, voter.pull)[1] for voter in voters]).any(0)
-                pairs.append(torch.stack([truth[0] * in_view, vote(scan, voters)])[:, seen])
+
+        def examples() -> Iterator[tuple[Subject, Tally, Tensor]]:
+            for n, (scan, label) in enumerate(self.sources[:_TRIED_SOURCES]):
+                trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
+                if voters := _believed(trials[-1], 0.0):
+                    (truth,), in_view = label.onto(scan.grid, mode="nearest")
+                    seen = torch.stack([one.subject.image.onto(scan.grid, one.pull)[1] for one in voters]).any(0)
+                    truth, tally = truth.int() * in_view, vote(scan, voters)
+                    pairs.append(torch.stack([truth, tally.classes[0]])[:, seen])
+                    yield scan, tally, truth.masked_fill(~seen, -1)
+
+        correction = Correction.learned(examples())
         if not pairs:
             raise ValueError("The labelled scans cannot be registered to each other. Do all show the same anatomy?")
         if poor := self._poor_classes(torch.cat(pairs, 1), 2 * len(pairs) * _LEAST_TRIED_VOXELS, min_dice):
@@ -94,7 +110,7 @@ class Panel:
                 "never do, nor does what is labelled in only some scans, and either would teach wrong labels. Train "
                 "on the labelled scans alone, or lower min_dice."
             )
-        return _typical(trials)
+        return Lesson(_typical(trials), correction)
 
     def _poor_classes(self, both: Tensor, least_voxels: int, min_dice: float) -> list[str]:
         """Described, the classes on which two rows of labels disagree."""

@@ -24,7 +24,6 @@ from monai_geoaug.registration.pair import check_same_dims, registering
 from monai_geoaug.registration.panel import Panel
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.voting import vote
 from monai_geoaug.registration.work import digest
 
 SETTINGS = RegistrationSettings(regularity=10.0, window=1.2)
@@ -102,11 +101,11 @@ def propagate_labels(
             check_same_dims(scans[0], scan := scan_of(image, cohort.name(index)))
             return prepare(scan), image
 
-        typical = functools.cache(lambda: panel.rehearse((read(n)[0] for n in wanted), min_dice))
+        lesson = functools.cache(lambda: panel.rehearse((read(n)[0] for n in wanted), min_dice))
 
         def label_for(subject: Subject, image: Image) -> Any:
-            voters = panel.voters(subject, typical())
-            return _beside(panel.palette[:, vote(subject, voters).cpu().numpy()], image) if voters else None
+            classes = panel.label(subject, lesson())
+            return None if classes is None else _beside(panel.palette[:, classes.cpu().numpy()], image)
 
         def label_of(index: int) -> Any:
             subject, image = read(index)

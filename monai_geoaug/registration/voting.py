@@ -36,16 +36,27 @@ class Voter(NamedTuple):
     pull: LatticeMap
 
 
-def _windows(grid: Grid, sigma: float, like: Tensor) -> list[Tensor]:
+class Tally(NamedTuple):
+    """The (2, *spatial) classes with the most and the second most votes, and their shares of all votes."""
+
+    classes: Tensor
+    shares: Tensor
+
+
+def _windows(grid: Grid, sigma: float, values: Tensor) -> list[Tensor]:
     sigmas = sigma * grid.spacing.min() / grid.spacing
-    return [gaussian_windows(n, n, own, like) for n, own in zip(grid.shape, sigmas, strict=True)]
+    return [gaussian_windows(n, n, own, values) for n, own in zip(values.shape[-grid.dims :], sigmas, strict=True)]
+
+
+def blurred(values: Tensor, grid: Grid, sigma: float) -> Tensor:
+    """(..., *spatial) values on a grid or on a box of it. ``sigma`` is in its finest voxels."""
+    return kernels.along_axes(values, _windows(grid, sigma, values))
 
 
 def _standardised(image: Tensor, grid: Grid) -> Tensor:
     """With about zero mean and unit variance everywhere, so that neither contrast nor a bias field counts."""
-    windows = _windows(grid, _SHADING, image)
-    detail = image - kernels.along_axes(image, windows)
-    return detail * (kernels.along_axes(detail.square(), windows) + _FLAT * image.var() + 1e-12).rsqrt()
+    detail = image - blurred(image, grid, _SHADING)
+    return detail * (blurred(detail.square(), grid, _SHADING) + _FLAT * image.var() + 1e-12).rsqrt()
 
 
 def agreement(scan: Subject, voter: Voter) -> float:
@@ -53,7 +64,7 @@ def agreement(scan: Subject, voter: Voter) -> float:
     grid = scan.grid
     (image, _), (warped, in_view) = scan.onto(grid), voter.subject.onto(grid, voter.pull)
     (classes,), labelled = voter.label.onto(grid, voter.pull, "nearest")
-    near = kernels.along_axes(((classes > 0) & labelled).float(), _windows(grid, _SURROUNDINGS, image))
+    near = blurred(((classes > 0) & labelled).float(), grid, _SURROUNDINGS)
     return -float(local_correlation(image[None], (near * in_view)[None], _SURROUNDINGS)(warped[None]))
 
 
@@ -65,7 +76,7 @@ def _shares(voter: Voter, grid: Grid) -> tuple[Tensor, Tensor]:
     points, label = voter.label.locate(grid, voter.pull), voter.label.values[0]
     last = points.new_tensor(label.shape) - 1
     low, high = (ends.clamp(min=0).minimum(last) for ends in torch.aminmax(points.flatten(1), dim=1))
-    part = _box(label, low.floor().long(), high.ceil().long() + 1)
+    part = box_of(label, low.floor().long(), high.ceil().long() + 1)
     classes = torch.cat([part.flatten(), part.new_zeros(1)]).bincount().nonzero()[:, 0]
     column, in_view = (-1, *[1] * grid.dims), kernels.inside(points, label.shape)
     shares = kernels.sample(Source((part == classes.view(column)).float()), points - low.floor().view(column))
@@ -88,12 +99,12 @@ def _tiles(shape: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield tuple(np.transpose(spans))
 
 
-def _box(values: Tensor, start: np.ndarray | Tensor, stop: np.ndarray | Tensor) -> Tensor:
+def box_of(values: Tensor, start: np.ndarray | Tensor, stop: np.ndarray | Tensor) -> Tensor:
     return values[(..., *map(slice, start.tolist(), stop.tolist()))]  # type: ignore[index]
 
 
-def vote(scan: Subject, voters: Sequence[Voter]) -> Tensor:
-    """The (*spatial) class with the most votes at each voxel of the scan.
+def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:
+    """The votes at each voxel of the scan.
 
     Each voter votes with the voxel that lies there and with its neighbours, which mends small misregistrations.
     """
@@ -102,7 +113,8 @@ def vote(scan: Subject, voters: Sequence[Voter]) -> Tensor:
     seen = [_standardised(images.sharpened(v.subject.onto(framed, v.pull)[0][None])[0], framed) for v in voters]
     windows, steps = [_windows(grid, sigma, own) for sigma in (_PATCH, _SURROUNDINGS)], _steps(grid)
     count = 1 + max(int(voter.label.values.max()) for voter in voters)
-    winners = torch.zeros_like(own, dtype=torch.int32)
+    tally = Tally(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
+    tally.shares[0] = 1
     for start, stop in _tiles(grid.shape):
         size, low, high = stop - start, np.maximum(start - _HALO, 0), np.minimum(stop + _HALO, grid.shape)
         tile = grid.window(start - 1, size + 2)
@@ -117,12 +129,17 @@ def vote(scan: Subject, voters: Sequence[Voter]) -> Tensor:
             classes, shares = _shares(voter, tile)
             cast = own.new_zeros(len(classes), *size)
             for step, weight in steps:
-                squares = (_box(image, low + step + 1, high + step + 1) - _box(own, low, high)).square_()
+                squares = (box_of(image, low + step + 1, high + step + 1) - box_of(own, low, high)).square_()
                 distance = kernels.along_axes(squares, patch)
                 distance.add_(kernels.along_axes(squares, around), alpha=_SURROUNDINGS_WEIGHT).add_(_NOISE)
                 cast.addcmul_(
-                    distance.log_().mul_(-_POWER).exp_(), _box(shares, step + 1, step + 1 + size), value=weight
+                    distance.log_().mul_(-_POWER).exp_(), box_of(shares, step + 1, step + 1 + size), value=weight
                 )
             votes.index_add_(0, classes, cast)
-        _box(winners, start, stop).copy_(votes.max(0).indices)
-    return winners
+        votes /= votes.sum(0)
+        for rank in range(2):
+            share, winner = votes.max(0, keepdim=True)
+            box_of(tally.classes[rank], start, stop).copy_(winner[0])
+            box_of(tally.shares[rank], start, stop).copy_(share[0])
+            votes.scatter_(0, winner, 0)
+    return tally
