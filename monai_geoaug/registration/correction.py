@@ -27,7 +27,7 @@ _SCALES, _OUTLINES = (0.7, 1.5), (1.0, 2.5)  # Sigmas, in the scan's finest voxe
 _MARGIN = 8
 _MOST_EXAMPLES = 10_000  # From each scan, for each pair of classes.
 _LEAST_RIDGE, _ROUNDS = 2.0, 30
-_TRUST = 1.5  # Without examples, the weight of the votes' log odds, and of nothing else.
+_TRUST = 1.5  # Without examples, the weight of the first feature, a third of the votes' log odds. The others have none.
 # The odds from which a voxel goes to a structure, not the background. Dice is greatest at a probability of Dice / 2.
 _LEAST_ODDS = 0.72
 
@@ -75,14 +75,14 @@ def _seen_by_class(image: Tensor, grid: Grid, tally: Tally, label: int, voxels: 
 
 
 def _evidence(first: Tensor, second: Tensor, shades: Tensor, edge: Tensor) -> Tensor:
-    """(features, n), from what two classes see, and the image at its scales and its slopes. The votes' lead is last."""
-    (nearby, spread), dims = second[:2], len(edge)
-    odds = ((second[2] + 3 * _CONTESTED) / (first[2] + 3 * _CONTESTED)).log() / 3
-    lead, smooth, normal, wide, heading = (second[2:] - first[2:]).split([1, 1, dims, 1, dims])
+    """(features, n), from the votes' odds to their lead, given two classes' rows and the image's values and slopes."""
+    (_, _, other), (nearby, spread, own) = first[:3], second[:3]
+    odds = ((own + 3 * _CONTESTED) / (other + 3 * _CONTESTED)).log() / 3
+    smooth, normal, wide, heading = (second[3:] - first[3:]).split([1, len(edge)] * 2)
     unusual, edge = ((values / (2 * spread + 1e-3)).clamp_(-4, 4) for values in (shades - nearby, edge))
     normal = normal / (normal.square().sum(0).sqrt() + 1e-3)
-    votes = odds[None], torch.ones_like(lead), smooth, wide, normal, normal.square(), 5 * heading
-    return torch.cat([*votes, unusual, unusual.abs(), edge, normal * edge, normal * unusual[1], lead])
+    votes = odds[None], torch.ones_like(smooth), smooth, wide, normal, normal.square(), 5 * heading
+    return torch.cat([*votes, unusual, unusual.abs(), edge, normal * edge, normal * unusual[1], (own - other)[None]])
 
 
 def _slice_means(values: Tensor, voxels: Tensor, grid: Grid) -> list[Tensor]:

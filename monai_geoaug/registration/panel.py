@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.geometry import affine
+from monai_geoaug import kernels
+from monai_geoaug.geometry import Grid, affine
 from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
 from monai_geoaug.io.scan import label_beside, realised
+from monai_geoaug.kernels import Source
 from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.correction import Correction
 from monai_geoaug.registration.guide import dice
@@ -22,6 +24,7 @@ from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, pull_between
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.voting import Tally, Voter, agreement, vote
+from monai_geoaug.registration.work import digest
 
 # Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
 _LEAST_SHARE = 0.8  # Of the typical agreement.
@@ -53,19 +56,20 @@ class Panel:
         prepare: Callable[..., Subject],
         settings: RegistrationSettings,
     ) -> Panel:
-        """``labels`` are the scans' segmentations as the user gave them."""
+        """``labels`` are the scans' segmentations as the user gave them. A scan that is repeated counts once."""
         names = [f"the label of {scan.name}" for scan in scans]
         given = zip(scans, labels, names, strict=True)
         arrays, grids = zip(*(label_beside(scan, realised(own, name), name) for scan, own, name in given), strict=True)
         palette, indices = numbered(arrays, names)
-        sources = []
+        sources = {}
         for scan, classes, grid, name in zip(scans, indices, grids, names, strict=True):
             check_same_dims(scans[0], scan)
             if not classes.any():
                 raise ValueError(f"There is only background in {name}. Pass that scan as unlabelled, or leave it out.")
             subject = prepare(replace(scan, label=None))
-            sources.append((subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)))
-        return cls(sources, palette, settings)
+            source = subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)
+            sources[digest(source)] = source
+        return cls(list(sources.values()), palette, settings)
 
     def _registered(self, scan: Subject) -> list[tuple[float, Voter]]:
         """Each source with its agreement, unless it had to be stretched beyond belief."""
@@ -95,11 +99,11 @@ class Panel:
             for n, (scan, label) in enumerate(self.sources[:_TRIED_SOURCES]):
                 trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
                 if voters := _believed(trials[-1], 0.0):
-                    (truth,), in_view = label.onto(scan.grid, mode="nearest")
+                    truth, certain = _truth(label, scan.grid)
                     seen = torch.stack([one.subject.image.onto(scan.grid, one.pull)[1] for one in voters]).any(0)
-                    truth, tally = truth.int() * in_view, vote(scan, voters)
+                    tally = vote(scan, voters)
                     pairs.append(torch.stack([truth, tally.classes[0]])[:, seen])
-                    yield scan, tally, truth.masked_fill(~seen, -1)
+                    yield scan, tally, truth.masked_fill(~(seen & certain), -1)
 
         correction = Correction.learned(examples())
         if not pairs:
@@ -119,6 +123,16 @@ class Panel:
         values = self.palette.T.tolist() if len(self.palette) > 1 else self.palette[0].tolist()
         poor = ((sizes >= least_voxels) & (overlaps < min_dice)).nonzero()[:, 0].tolist()
         return [f"{values[n]} (Dice {overlaps[n]:.2f})" for n in poor if n]
+
+
+def _truth(label: Volume, grid: Grid) -> tuple[Tensor, Tensor]:
+    """A label on its image's grid, and where it is certain.
+
+    Halfway between two classes of a coarser label it is not: always rounding one way would teach a shift.
+    """
+    points = label.locate(grid)
+    (low,), (high,) = (kernels.sample(Source(label.values, "nearest"), points + nudge) for nudge in (-0.01, 0.01))
+    return high.int() * kernels.inside(points, label.grid.shape), low == high
 
 
 def _believed(registered: Sequence[tuple[float, Voter]], typical: float) -> list[Voter]:

@@ -231,3 +231,14 @@ def test_a_file_for_each_mask_gives_a_file_for_each_mask(files_2d, load, tmp_pat
     (found,) = carried([{**files_2d[0], "label": masks}], files_2d[1:2], tmp_path)
     truth = torch.cat([load(files_2d[1])["label"] == n for n in (1, 2, 3)])
     assert dice(load(found)["label"], truth) > 0.85
+
+
+def test_a_repeated_scan_counts_once(pictures):
+    once, twice = (carried(pictures[:2] * n, pictures[2:3])[0]["label"] for n in (1, 2))
+    assert torch.equal(once, twice)
+
+
+def test_labels_on_a_coarser_grid_teach_no_shift(pictures):
+    coarse = map(Spacingd("label", (3, 3), mode="nearest"), pictures[:4])
+    found, truth = carried(coarse, pictures[4:])[0]["label"], pictures[4]["label"]
+    assert np.abs(np.argwhere(found.numpy()).mean(0) - np.argwhere(truth.numpy()).mean(0)).max() < 0.2
