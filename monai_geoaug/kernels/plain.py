@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,9 +120,7 @@ def peak_speed(momentum: Tensor, operators: Operators) -> float:
     return math.sqrt((velocity(momentum, operators) * operators.to_cells).square().sum(1).max())
 
 
-def shoot(
-    momentum: Tensor, operators: Operators, steps: int, rates: Callable[..., Tensor] = rates
-) -> tuple[Tensor, Tensor]:
+def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:
     """Integrate ``rates`` over unit time by Runge-Kutta 4, from (batch, dims, *band) coefficients.
 
     Returns:

@@ -37,21 +37,6 @@ def mapping_for(dims, kind):
     )
 
 
-@pytest.mark.parametrize("lattice", [(6, 7, 5), (8, 6)])
-def test_rates_and_their_gradient(lattice):
-    dims = len(lattice)
-    stencil = noise(dims, *lattice)
-    for axis in range(dims):
-        stencil[axis].movedim(axis, 0)[[0, -1]] = 0
-    results = []
-    for backend in (cpu, plain):
-        state = noise(2, 2, dims, *lattice, seed=1).requires_grad_()
-        velocity = noise(2, dims, *lattice, seed=2).requires_grad_()
-        out = backend.rates(state, velocity, stencil)
-        results.append((out, *torch.autograd.grad(out, (state, velocity), noise(*out.shape, seed=3))))
-    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("padding", ["border", "reflection", 7.0])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "label"])
@@ -125,18 +110,21 @@ def test_nan_is_a_fold_and_never_an_index(backend):
 
 
 @pytest.mark.parametrize("lattice", [(13, 18, 7), (4, 4, 4), (5, 6, 35), (27, 33), (6, 16)])
-def test_shooting_and_what_is_done_with_its_maps(lattice):
+def test_shooting_its_gradient_and_what_is_done_with_its_maps(lattice):
     grid = Grid.from_affine(lattice, np.eye(4))
     space = ShapeSpace(grid, GaussianMetric(), grid.size)
     momentum = noise(2, *space.momentum_shape) * space.root_gain(noise(1))
     momentum *= 0.1 / space.velocity(momentum).abs().max()
-    operators, dims, results = space._on(momentum), len(lattice), []
+    operators, dims, results, gradients = space._on(momentum), len(lattice), [], []
     new_to_old = homogeneous(np.eye(dims) * 0.7 + 0.1 * np.tri(dims), -0.4)
     for backend in (cpu, plain):
         final, inverse = backend.shoot(momentum, operators, 2)
         regridded = backend.regrid(inverse[0], new_to_old, (9, 11, 8)[:dims])
         results.append((final, inverse, backend.compose(*inverse), regridded, backend.peak_speed(momentum, operators)))
+        shot = backend.shoot(tracked := momentum.clone().requires_grad_(), operators, 3)
+        gradients.append([torch.autograd.grad(out, tracked, noise(*out.shape), retain_graph=True)[0] for out in shot])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+    assert all((tuned - true).norm() < 1e-4 * true.norm() for tuned, true in zip(*gradients, strict=True))
 
 
 def test_the_warp_that_cuda_compiles_is_one_graph_and_right():

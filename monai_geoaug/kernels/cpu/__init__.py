@@ -2,7 +2,7 @@
 
 from monai_geoaug.kernels.cpu.sampling import sample, slopes
 from monai_geoaug.kernels.cpu.sharpening import sharpen
-from monai_geoaug.kernels.cpu.shooting import peak_speed, rates, shoot
+from monai_geoaug.kernels.cpu.shooting import peak_speed, shoot
 from monai_geoaug.kernels.cpu.warping import compose, folds, locate, map_points, regrid, warp
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "locate",
     "map_points",
     "peak_speed",
-    "rates",
     "regrid",
     "sample",
     "sharpen",

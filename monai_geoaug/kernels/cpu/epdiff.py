@@ -1,4 +1,4 @@
-"""Geodesic shooting, its right-hand side and the adjoint of that, on flattened lattices.
+"""Geodesic shooting, its right-hand side and the adjoints of both, on flattened lattices.
 
 A neighbour along an axis is a fixed offset away. The stencil is zero on the faces, so offsets that wrap into the
 next row do no harm, and every loop is one long vectorised run, in any dimension.
@@ -43,6 +43,12 @@ def _product(out: np.ndarray, left: np.ndarray, right: np.ndarray, sign: float) 
 
 
 @helper
+def _copy(out: np.ndarray, values: np.ndarray) -> None:
+    for n in range(len(out)):
+        out[n] = values[n]
+
+
+@helper
 def _start(out: np.ndarray, field: np.ndarray) -> None:
     """Set the (2, dims, points) ``out`` to zero and to ``-field``."""
     for i in range(len(field)):
@@ -54,18 +60,17 @@ def _start(out: np.ndarray, field: np.ndarray) -> None:
 
 @kernel
 def rates(state: np.ndarray, velocity: np.ndarray, stencil: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
-    """As ``plain.rates``. ``steps`` holds the flat offset of a neighbour along each axis."""
+    """As ``plain.rates``, for one state. ``steps`` holds the flat offset of a neighbour along each axis."""
     speed, weighted = np.empty_like(stencil[0]), np.empty_like(stencil[0])
-    for item in range(len(state)):
-        m, u, v, dm, du = state[item, 0], state[item, 1], velocity[item], out[item, 0], out[item, 1]
-        _start(out[item], v)
-        for j in range(len(steps)):
-            _product(speed, stencil[j], v[j], 1)
-            for i in range(len(steps)):
-                _product(weighted, stencil[j], m[i], 1)
-                _subtract_derivative(dm[j], weighted, v[i], steps[j])
-                _subtract_flux(dm[i], speed, m[i], steps[j])
-                _subtract_derivative(du[i], speed, u[i], steps[j])
+    m, u, v, dm, du = state[0], state[1], velocity, out[0], out[1]
+    _start(out, v)
+    for j in range(len(steps)):
+        _product(speed, stencil[j], v[j], 1)
+        for i in range(len(steps)):
+            _product(weighted, stencil[j], m[i], 1)
+            _subtract_derivative(dm[j], weighted, v[i], steps[j])
+            _subtract_flux(dm[i], speed, m[i], steps[j])
+            _subtract_derivative(du[i], speed, u[i], steps[j])
 
 
 @kernel
@@ -80,25 +85,24 @@ def rates_adjoint(
 ) -> None:
     """Pull ``grad``, the gradient at the output of ``rates``, back to its inputs. ``state_grad`` starts at zero."""
     back, pulled, weighted = np.empty_like(stencil[0]), np.empty_like(stencil[0]), np.empty_like(stencil[0])
-    for item in range(len(state)):
-        m, u, v, a, b = state[item, 0], state[item, 1], velocity[item], grad[item, 0], grad[item, 1]
-        gm, gu, gv = state_grad[item, 0], state_grad[item, 1], velocity_grad[item]
+    m, u, v, a, b = state[0], state[1], velocity, grad[0], grad[1]
+    gm, gu, gv = state_grad[0], state_grad[1], velocity_grad
+    for i in range(len(steps)):
+        row, given = gv[i], b[i]
+        for n in range(len(row)):
+            row[n] = -given[n]
+    for j in range(len(steps)):
+        _product(back, stencil[j], v[j], -1)
+        _product(pulled, stencil[j], a[j], 1)
         for i in range(len(steps)):
-            row, given = gv[i], b[i]
-            for n in range(len(row)):
-                row[n] = -given[n]
-        for j in range(len(steps)):
-            _product(back, stencil[j], v[j], -1)
-            _product(pulled, stencil[j], a[j], 1)
-            for i in range(len(steps)):
-                _subtract_derivative(gm[i], pulled, v[i], steps[j])
-                _subtract_derivative(gm[i], back, a[i], steps[j])
-                _subtract_flux(gu[i], back, b[i], steps[j])
-                _product(weighted, stencil[j], m[i], -1)
-                _subtract_flux(gv[i], weighted, a[j], steps[j])
-                _subtract_derivative(gv[j], weighted, a[i], steps[j])
-                _product(weighted, stencil[j], b[i], 1)
-                _subtract_derivative(gv[j], weighted, u[i], steps[j])
+            _subtract_derivative(gm[i], pulled, v[i], steps[j])
+            _subtract_derivative(gm[i], back, a[i], steps[j])
+            _subtract_flux(gu[i], back, b[i], steps[j])
+            _product(weighted, stencil[j], m[i], -1)
+            _subtract_flux(gv[i], weighted, a[j], steps[j])
+            _subtract_derivative(gv[j], weighted, a[i], steps[j])
+            _product(weighted, stencil[j], b[i], 1)
+            _subtract_derivative(gv[j], weighted, u[i], steps[j])
 
 
 @helper
@@ -107,31 +111,51 @@ def _scale(out: np.ndarray, values: np.ndarray, factors: np.ndarray, dims: int) 
         _product(out[i * len(factors) : (i + 1) * len(factors)], values[i * len(factors) :], factors, 1)
 
 
+@helper
+def _scratch(size: int) -> tuple:
+    return np.zeros(size + SLACK, np.float32), np.zeros(size + SLACK, np.float32), np.zeros(size + SLACK, np.float32)
+
+
+@helper
+def _smooth(out: np.ndarray, field: np.ndarray, waves: np.ndarray, spare: np.ndarray, tables: tuple) -> None:
+    analysis, synthesis, gains, stencil, _, _, lattice, band = tables
+    along_axes(waves, field, spare, len(stencil), analysis, lattice, band)
+    _scale(waves, waves, gains[0], len(stencil))
+    along_axes(out, waves, spare, len(stencil), synthesis, band, lattice)
+
+
+@helper
+def _runge_kutta(stage: int, count: int) -> tuple:
+    """What a stage's slope adds to the step's end, and to the next stage's trial."""
+    return np.float32((1, 2, 2, 1)[stage] / 6 / count), np.float32((1, 1, 2, 0)[stage] / 2 / count)
+
+
 @kernel
-def shoot(momentum: np.ndarray, tables: tuple, count: int, out: np.ndarray) -> None:
-    """As ``plain.shoot``, for one flat momentum, into the (2, dims, points) ``out``."""
-    analysis, synthesis, gains, stencil, steps, to_cells, lattice, band = tables
+def shoot(momentum: np.ndarray, tables: tuple, count: int, out: np.ndarray, history: np.ndarray) -> None:
+    """As ``plain.shoot``, for one flat momentum, into the (2, dims, points) ``out``.
+
+    Unless it is empty, the (stages, 3, dims, points) ``history`` takes each stage's state and velocity.
+    """
+    _, synthesis, gains, stencil, steps, to_cells, lattice, band = tables
     _, dims, points = out.shape
     size = dims * points
-    waves, flow, spare = (
-        np.zeros(size + SLACK, np.float32),
-        np.zeros(size + SLACK, np.float32),
-        np.zeros(size + SLACK, np.float32),
-    )
+    waves, flow, spare = _scratch(size)
     start, trial, end = np.zeros(2 * size, np.float32), np.zeros(2 * size, np.float32), out.reshape(-1)
-    rate = np.empty((1, 2, dims, points), np.float32)
+    rate = np.empty((2, dims, points), np.float32)
     slope = rate.reshape(-1)
     _scale(waves, momentum, gains[1], dims)
     along_axes(flow, waves, spare, dims, synthesis, band, lattice)
     for n in range(size):
         trial[n] = start[n] = flow[n]
-    for _ in range(count):
+    for step in range(count):
         for stage in range(4):
-            along_axes(waves, trial, spare, dims, analysis, lattice, band)
-            _scale(waves, waves, gains[0], dims)
-            along_axes(flow, waves, spare, dims, synthesis, band, lattice)
-            rates(trial.reshape(1, 2, dims, points), flow[:size].reshape(1, dims, points), stencil, steps, rate)
-            weight, ahead = np.float32((1, 2, 2, 1)[stage] / 6 / count), np.float32((1, 1, 2, 0)[stage] / 2 / count)
+            _smooth(flow, trial, waves, spare, tables)
+            if len(history):
+                kept = history[4 * step + stage].reshape(-1)
+                _copy(kept[: 2 * size], trial)
+                _copy(kept[2 * size :], flow)
+            rates(trial.reshape(2, dims, points), flow[:size].reshape(dims, points), stencil, steps, rate)
+            weight, ahead = _runge_kutta(stage, count)
             if stage == 0:
                 for n in range(2 * size):
                     end[n], trial[n] = start[n] + weight * slope[n], start[n] + ahead * slope[n]
@@ -147,15 +171,41 @@ def shoot(momentum: np.ndarray, tables: tuple, count: int, out: np.ndarray) -> N
 
 
 @kernel
+def shoot_adjoint(history: np.ndarray, tables: tuple, grad: np.ndarray) -> None:
+    """Pull the flat ``grad`` at a shooting's last state back to its first, in place. The kernel is its own adjoint."""
+    stencil, steps = tables[3], tables[4]
+    (dims, points), size, count = stencil.shape, stencil.size, len(history) // 4
+    (waves, flow, spare), flow_grad = _scratch(size), np.zeros(size + SLACK, np.float32)
+    end, slope, trial = np.empty_like(grad), np.empty_like(grad), np.zeros_like(grad)
+    for at in range(len(history) - 1, -1, -1):
+        if at % 4 == 3:
+            _copy(end, grad)
+        weight, ahead = _runge_kutta(at % 4, count)
+        for n in range(2 * size):
+            slope[n], trial[n] = weight * end[n] + ahead * trial[n], 0
+        kept = history[at].reshape(-1)
+        rates_adjoint(
+            kept[: 2 * size].reshape(2, dims, points),
+            kept[2 * size :].reshape(dims, points),
+            stencil,
+            steps,
+            slope.reshape(2, dims, points),
+            trial.reshape(2, dims, points),
+            flow_grad[:size].reshape(dims, points),
+        )
+        _smooth(flow, flow_grad, waves, spare, tables)
+        for n in range(size):
+            trial[n] += flow[n]
+        for n in range(2 * size):
+            grad[n] += trial[n]
+
+
+@kernel
 def peak_speed(momenta: np.ndarray, tables: tuple) -> float:
     """As ``plain.peak_speed``, for (batch, coefficients) momenta."""
     _, synthesis, gains, stencil, _, to_cells, lattice, band = tables
     (dims, points), most = stencil.shape, np.float32(0)
-    waves, flow, spare = (
-        np.zeros(stencil.size + SLACK, np.float32),
-        np.zeros(stencil.size + SLACK, np.float32),
-        np.zeros(stencil.size + SLACK, np.float32),
-    )
+    waves, flow, spare = _scratch(stencil.size)
     for momentum in momenta:
         _scale(waves, momentum, gains[2], dims)
         along_axes(flow, waves, spare, dims, synthesis, band, lattice)

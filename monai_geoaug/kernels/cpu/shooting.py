@@ -16,35 +16,6 @@ from monai_geoaug.kernels.cpu.arrays import flat
 from monai_geoaug.kernels.types import Operators
 
 
-def _rate_arguments(state: Tensor, velocity: Tensor, stencil: Tensor) -> tuple[np.ndarray, ...]:
-    return flat(state, 3), flat(velocity, 2), flat(stencil, 1), np.array(stencil.stride()[1:])
-
-
-def _rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
-    out = torch.empty(state.shape, dtype=state.dtype)
-    epdiff.rates(*_rate_arguments(state, velocity, stencil), flat(out, 3))
-    return out
-
-
-class _Rates(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
-        ctx.save_for_backward(state, velocity, stencil)
-        return _rates(state, velocity, stencil)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        state, velocity, stencil = ctx.saved_tensors
-        grads = state.new_zeros(state.shape), velocity.new_empty(velocity.shape)
-        arguments = _rate_arguments(state, velocity, stencil)
-        epdiff.rates_adjoint(*arguments, flat(grad, 3), flat(grads[0], 3), flat(grads[1], 2))
-        return *grads, None
-
-
-def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
-    return (_Rates.apply if state.requires_grad else _rates)(state, velocity, stencil)
-
-
 @functools.lru_cache(maxsize=64)
 def _tables(operators: Operators) -> tuple:
     """The operators as ``epdiff.shoot`` reads them."""
@@ -74,10 +45,37 @@ def peak_speed(momentum: Tensor, operators: Operators) -> float:
     return epdiff.peak_speed(flat(momentum, 1), _tables(operators))
 
 
+def _shot(momentum: Tensor, operators: Operators, steps: int, stages: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The two results, and the history of either no stages or all."""
+    dims, points = len(operators.stencil), operators.stencil.numel() // len(operators.stencil)
+    out = np.empty((len(momentum), 2, *operators.stencil.shape), np.float32)
+    history = np.empty((len(momentum), stages, 3, dims, points), np.float32)
+    for coefficients, state, kept in zip(flat(momentum, 1), out, history, strict=True):
+        epdiff.shoot(coefficients, _tables(operators), steps, state.reshape(2, dims, points), kept)
+    return torch.from_numpy(out[:, 0]), torch.from_numpy(out[:, 1]), torch.from_numpy(history)
+
+
+class _Shoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:
+        final, inverse, history = _shot(momentum, operators, steps, 4 * steps)
+        ctx.save_for_backward(history)
+        ctx.operators = operators
+        return final, inverse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, final: Tensor, inverse: Tensor) -> tuple[Tensor, None, None]:
+        operators = ctx.operators
+        grads = torch.stack([final, inverse * operators.to_cells], 1).contiguous()
+        for history, grad in zip(ctx.saved_tensors[0].numpy(), flat(grads, 1), strict=True):
+            epdiff.shoot_adjoint(history, _tables(operators), grad)
+        with plain.full_precision():
+            waves = plain.along_axes(grads[:, 0], [matrix.T for matrix in operators.synthesis])
+        return waves / operators.root_gain, None, None
+
+
 def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:
     if momentum.requires_grad and torch.is_grad_enabled():
-        return plain.shoot(momentum, operators, steps, rates)
-    out = np.empty((len(momentum), 2, *operators.stencil.shape), np.float32)
-    for coefficients, state in zip(flat(momentum, 1), out, strict=True):
-        epdiff.shoot(coefficients, _tables(operators), steps, state.reshape(*state.shape[:2], -1))
-    return torch.from_numpy(out[:, 0]), torch.from_numpy(out[:, 1])
+        return _Shoot.apply(momentum, operators, steps)
+    return _shot(momentum, operators, steps, 0)[:2]
