@@ -1,5 +1,4 @@
-# TORCH picks the torch build, for example: make test TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
-TORCH ?= torch==2.13.0
+# TORCH picks another torch build, as in: make test TORCH="'torch<2.16' --index-url https://download.pytorch.org/whl/cpu"
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -25,7 +24,7 @@ gpu: .venv/installed-test
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
+	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH))
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -1,7 +1,5 @@
 """The scans and models that benchmarks run on."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os

@@ -3,8 +3,6 @@
 It needs neither SimpleITK nor outside data.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Time, memory and tables."""
 
-from __future__ import annotations
-
 import itertools
 import multiprocessing
 import os

@@ -4,8 +4,6 @@ Half of each class is the test split. Of the other half, a seed draws the traini
 the validation split on which every arm is tuned. Each run is kept under ``runs/``, so the benchmark resumes.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import itertools

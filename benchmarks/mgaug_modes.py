@@ -1,7 +1,5 @@
 """Does MGAug find three planted modes of deformation? ``python -m benchmarks.mgaug_modes``"""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The cost of fitting MGAug and of one call, and the size of its draws: ``python -m benchmarks.mgaug_speed``"""
 
-from __future__ import annotations
-
 import time
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The other libraries' deformations, each as a call on a dictionary of an image and its label."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

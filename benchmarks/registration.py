@@ -1,7 +1,5 @@
 """Registration against ANTs SyN, on one thread: python -m benchmarks.registration [parts]."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import sys
@@ -97,7 +95,7 @@ def propagation(sources: int = 5, count: int = 8) -> None:
                 theirs, times = zip(*(timed(fuse, item["image"]) for item in scans), strict=True)
                 found = [load(item)["label"] for item in ours], theirs
             truths = [load(item)["label"] for item in scans]
-            dice = [float(np.mean(list(itertools.starmap(mean_dice, zip(one, truths, strict=True))))) for one in found]
+            dice = [float(np.mean(list(map(mean_dice, one, truths, strict=True)))) for one in found]
             yield [name, *dice, own / len(scans), sum(times) / len(scans), sum(times) / own]
 
     table(["A scan", "Dice, ours", "Dice, ANTs", "Seconds, ours", "Seconds, ANTs", "ANTs / ours"], rows())

@@ -1,7 +1,5 @@
 """Large cohorts, large volumes and long runs: python -m benchmarks.scale [parts]."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys

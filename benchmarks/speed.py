@@ -1,7 +1,5 @@
 """Every public interface against its peers, on one thread: python -m benchmarks.speed [parts]."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import time

@@ -6,8 +6,6 @@
 Without a GPU it runs on the CPU.
 """
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 from collections.abc import Sequence

@@ -6,8 +6,6 @@
 Only a few scans keep their labels. The other training scans still teach the model how the anatomy varies.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path

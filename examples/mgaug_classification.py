@@ -5,8 +5,6 @@
 Each row of the file has a digit's 784 pixels, from 0 to 255, and then its class.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ python examples/mgaug_segmentation.py                             # on generated
 python examples/mgaug_segmentation.py --data DIR --size 36 52 40  # on DIR/images and DIR/labels, with like names
 """
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 from collections.abc import Sequence

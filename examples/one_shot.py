@@ -7,8 +7,6 @@ It trains three times: on deformations alone, with lent appearance, and with pro
 are hippocampus_unet.py's.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Fit the pretrained models and write their cards: GEOAUG_DATA=... python -m scripts.pretrain [names]."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Run the accuracy study, or what is left of it. Stop it at any time: finished runs are kept under runs/accuracy."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Affine, elastic and B-spline augmentation, through the same single resampling and label vote as our own."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The study's scans: which are labelled, and how they are shown to a network."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The study's models. Only training scans reach a fit, and only the labels of those that count as labelled."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict

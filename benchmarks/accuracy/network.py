@@ -1,7 +1,5 @@
 """The one network of the study, and how it is trained."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

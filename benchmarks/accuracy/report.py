@@ -1,7 +1,5 @@
 """The study's tables and its plot, from whichever cells have been run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Appearance from a learned residual, as in Brainstorm: the variant that Shen et al. call Fluid-Aug."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One network: its augmentation, its training and its Dice."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field

@@ -1,7 +1,5 @@
 """Results on disk, under a hash of every setting that made them, so that a stopped study resumes."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import json

@@ -1,7 +1,5 @@
 """The arms of the study, as the search left them, and the cells in which each is run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The search from which the arms' settings and the library's defaults were chosen. It never scores a test scan."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any

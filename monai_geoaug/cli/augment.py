@@ -1,7 +1,5 @@
 """Write deformed copies of scans and their labels, and optionally the displacement fields."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import zlib

@@ -1,7 +1,5 @@
 """Fit a small cohort, augment it in a MONAI pipeline, and draw the result. Nothing is downloaded."""
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +20,7 @@ from monai_geoaug.report.planes import layout_of, plane_through
 from monai_geoaug.report.previews import heading_of, sampled
 from monai_geoaug.report.slices import Shown, Strip, original, strip
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
+lazy from monai_geoaug.report import sheet
 
 _PICTURE = "geoaug-demo.png"
 _PRETRAINED = "brain-t1"
@@ -51,7 +50,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from monai_geoaug.report import sheet
 
     sheet.format_of(args.output)
     given = listed(args.data) if args.data else []

@@ -1,7 +1,5 @@
 """Learn how a cohort's anatomy varies, and save the model."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex

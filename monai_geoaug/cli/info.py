@@ -1,7 +1,5 @@
 """Say what a model holds, how well each scan registered, and how far it moves anatomy."""
 
-from __future__ import annotations
-
 import argparse
 
 from monai_geoaug.cli import arguments

@@ -1,7 +1,5 @@
 """Name the files that ``augment`` writes, so that its folder can be read as a cohort again."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence

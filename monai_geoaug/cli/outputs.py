@@ -1,7 +1,5 @@
 """Find out that a result cannot be written before the work, not after it."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Draw samples with label outlines, deformed grids and Jacobian maps."""
 
-from __future__ import annotations
-
 import argparse
 
 from monai_geoaug.cli import arguments

@@ -1,7 +1,5 @@
 """Linear maps, and the logarithms in which they are averaged and mixed."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Take a collated batch apart into images, and put one together. MONAI's own way costs more than a small warp."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

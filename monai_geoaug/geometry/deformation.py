@@ -1,25 +1,21 @@
 """A deformation of the world, and everything that can be done with one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
+lazy import SimpleITK
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.grid import RAS_TO_LPS, Grid
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.kernels import LatticeMap, Source
-
-if TYPE_CHECKING:
-    import SimpleITK
 
 _SLAB_VOXELS = 1 << 16
 
@@ -177,8 +173,6 @@ class Deformation:
 
     def to_sitk(self) -> SimpleITK.DisplacementFieldTransform:
         """The transform for ``sitk.Resample``: LPS, from output to input, defined over the output grid."""
-        import SimpleITK
-
         flip = RAS_TO_LPS[: self.target.dims, : self.target.dims]
         field = SimpleITK.GetImageFromArray(self.displacement().cpu().double().numpy().T @ flip, isVector=True)
         to_lps = flip @ self.target.voxel_to_world[:-1]

@@ -1,7 +1,5 @@
 """Where voxels lie in the world."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Take images apart for resampling, and put results back together with their metadata."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 from typing import Any, cast, get_args

@@ -1,7 +1,5 @@
 """LDDMM metrics, given by the spectrum of their smoothing kernel. Lengths are shares of the anatomy's size."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -41,7 +39,7 @@ class SobolevMetric:
 
 
 Metric = GaussianMetric | SobolevMetric
-_KINDS: dict[str, type[Metric]] = {"gaussian": GaussianMetric, "sobolev": SobolevMetric}
+_KINDS: frozendict[str, type[Metric]] = frozendict(gaussian=GaussianMetric, sobolev=SobolevMetric)
 
 
 def metric_config(metric: Metric) -> dict[str, Any]:

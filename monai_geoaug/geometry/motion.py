@@ -1,7 +1,5 @@
 """The random affine that a user adds to a deformation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +8,7 @@ from monai.utils import ensure_tuple, issequenceiterable
 from monai_geoaug.geometry import affine
 from monai_geoaug.geometry.grid import Grid, about
 
-Range = Sequence[tuple[float, float] | Sequence[float] | float | None] | float | None
+type Range = Sequence[tuple[float, float] | Sequence[float] | float | None] | float | None
 
 
 def _bounds(name: str, given: Range) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Geodesic shooting: from an initial momentum to a diffeomorphism."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

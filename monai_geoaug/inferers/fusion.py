@@ -1,7 +1,5 @@
 """Fuse the scores of many views of one scan, holding only their running sum."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 
@@ -12,7 +10,7 @@ from monai_geoaug import kernels
 from monai_geoaug.inferers.scores import Activation, probabilities
 from monai_geoaug.kernels import Source
 
-Rule = Literal["mean", "vote"]
+type Rule = Literal["mean", "vote"]
 
 _TIE_BREAK = 1e-3  # What the mean counts for in a vote: enough to settle a draw, and too little for anything else.
 

@@ -1,7 +1,5 @@
 """A network's scores: checked, turned into probabilities, and turned back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from monai_geoaug.geometry import images
 
-Activation = Literal["softmax", "sigmoid"] | None
+type Activation = Literal["softmax", "sigmoid"] | None
 
 _LEAST = 1e-30  # One infinite score would become NaN in Invertd.
 _LEAST_LOG = -60.0  # Smaller exponents give denormal numbers, on which a CPU crawls.

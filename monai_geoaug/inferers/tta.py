@@ -1,7 +1,5 @@
 """Test-time augmentation along geodesics (Shen et al., section 4.1 and figure 3)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,7 +21,7 @@ from monai_geoaug.models.base import Placed, check_draw_options
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.route import Request, realise
 
-Ties = Tie | Tensor | Sequence[Tie | Tensor] | None
+type Ties = Tie | Tensor | Sequence[Tie | Tensor] | None
 
 _FALLBACK_WEIGHT = 1e-6  # The plain prediction's, where it is not a view: it counts only where nothing else does.
 _QUIET_SECONDS = 5

@@ -1,7 +1,5 @@
 """The views of one scan that test-time augmentation shows to a network."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

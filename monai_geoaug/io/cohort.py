@@ -1,7 +1,5 @@
 """The scans of a fit, read one at a time."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

@@ -1,18 +1,13 @@
 """Find the slices of a DICOM series, and make sure that all of them are there."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy import SimpleITK
 
 from monai_geoaug.io import files
-
-if TYPE_CHECKING:
-    import SimpleITK
 
 _STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1[.\d]+")
 _META_BYTES = 256
@@ -20,8 +15,6 @@ _UNEVENNESS = 0.1  # Of the usual gap: far above the rounding of positions, far 
 
 
 def itk_header(path: str) -> SimpleITK.ImageFileReader:
-    import SimpleITK
-
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(path)
     reader.ReadImageInformation()
@@ -30,8 +23,6 @@ def itk_header(path: str) -> SimpleITK.ImageFileReader:
 
 def series_in(folder: files.PathLike) -> list[list[str]]:
     """The files of each series in a folder, in order of position."""
-    import SimpleITK
-
     reader, folder = SimpleITK.ImageSeriesReader, os.fspath(folder)
     if not any(map(files.is_dicom, files.visible(folder))):
         return []

@@ -1,7 +1,5 @@
 """Turn whatever names a cohort into a list of dictionaries. No voxel is read."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

@@ -1,7 +1,5 @@
 """What a path says about a scan: its format, its name, and the files that hold it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 Model files store these digests, so a change in how they are computed is a change of the model format.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os
@@ -70,13 +68,6 @@ def digest(chunks: Iterable[Any]) -> str:
     return state.hexdigest()[:32]
 
 
-def _file_chunks(path: files.PathLike) -> Iterator[bytes]:
-    """A file's length, then all its bytes."""
-    yield b"%d:" % os.path.getsize(path)
-    with open(path, "rb") as file:
-        yield from iter(functools.partial(file.read, 2**20), b"")
-
-
 @functools.lru_cache(64)
 def _spread(length: int, count: int) -> np.ndarray:
     """Positions in golden-ratio steps. An even stride can fall in step with the rows and see only their margins."""
@@ -137,4 +128,5 @@ def _of_file(path: str, version: _Version) -> bytes:
                 blocks.append(file.read(_BLOCK))
         if sum(len(set(block)) >= _VARIED for block in blocks[1:]) >= 3:
             return digest([b"%d:" % size, *blocks]).encode()
-    return digest(_file_chunks(path)).encode()
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(b"%d:" % size)).hexdigest()[:32].encode()

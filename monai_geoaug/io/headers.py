@@ -1,7 +1,5 @@
 """Refuse a file by its header, before any voxel is allocated."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Sequence

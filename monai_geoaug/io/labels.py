@@ -1,7 +1,5 @@
 """Reduce any form of segmentation to one integer class a voxel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A generated cohort, for the demo, the benchmarks and anyone without scans to hand."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Send a cohort's item through the deterministic start of the user's pipeline."""
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Read image files into the layout and the world frame that ``LoadImaged`` gives."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +10,7 @@ import torch
 from monai.data import MetaTensor, NibabelReader, NumpyReader, PILReader
 from monai.data.utils import is_no_channel, orientation_ras_lps
 from monai.utils import MetaKeys, SpaceKeys
+lazy import SimpleITK
 
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.geometry.images import voxels
@@ -74,8 +73,6 @@ def _decode(path: str) -> tuple[np.ndarray, dict]:
 
 
 def _decode_with_itk(path: str) -> tuple[np.ndarray, dict]:
-    import SimpleITK
-
     slices = dicom.series_in(path)[0] if os.path.isdir(path) else [path]
     try:
         image = SimpleITK.ReadImage(slices if len(slices) > 1 else slices[0])

@@ -1,7 +1,5 @@
 """One scan in memory, checked and ready to register."""
 
-from __future__ import annotations
-
 import copy
 import math
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Write images and displacement fields, so that a killed process leaves no damaged file."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,8 @@ import torch
 from monai.data import MetaTensor
 from monai.data.utils import orientation_ras_lps, to_affine_nd
 from torch import Tensor
+lazy import SimpleITK
+lazy from PIL import Image
 
 from monai_geoaug.geometry.deformation import Deformation
 from monai_geoaug.geometry.images import is_unplaced, voxels
@@ -116,8 +116,6 @@ def _write_array(array: np.ndarray, like: MetaTensor, original: str, path: Path)
 
 def write_field(deformation: Deformation, path: files.PathLike) -> None:
     """Write the displacement field of ``to_sitk()`` as ITK, ANTs and 3D Slicer read it: LPS vectors, intent 1007."""
-    import SimpleITK
-
     if files.suffix(path) not in files.NIFTI:
         raise ValueError(f"Cannot write a displacement field to {path}. Use .nii or .nii.gz.")
     with atomic_path(path) as temporary:
@@ -143,8 +141,6 @@ def _with_header(array: np.ndarray, original: Any) -> Any:
 
 
 def _write_picture(array: np.ndarray, original: str, path: Path) -> None:
-    from PIL import Image
-
     if files.suffix(original) not in files.PICTURES:
         raise ValueError(f"A picture cannot hold the geometry of {original}. Use {output_suffix(original)}.")
     picture = Image.fromarray(array.swapaxes(0, 1))
@@ -155,8 +151,6 @@ def _write_picture(array: np.ndarray, original: str, path: Path) -> None:
 
 
 def _write_with_itk(array: np.ndarray, like: MetaTensor, path: Path) -> None:
-    import SimpleITK
-
     dims = like.ndim - 1
     has_channels = array.ndim > dims
     image = SimpleITK.GetImageFromArray(array.swapaxes(0, dims - 1), isVector=has_channels)

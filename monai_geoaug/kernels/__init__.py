@@ -4,8 +4,6 @@
 gradient is wanted that it does not provide. ``cuda`` is used only when asked for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from types import ModuleType
 

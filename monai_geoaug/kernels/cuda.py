@@ -4,8 +4,6 @@
 ``GEOAUG_CUDA=compile`` fuses upsampling and resampling with ``torch.compile``. ``graphs,compile`` does both.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import threading

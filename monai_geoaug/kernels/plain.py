@@ -1,7 +1,5 @@
 """The reference kernels: plain, differentiable torch on any device."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

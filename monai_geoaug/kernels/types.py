@@ -1,7 +1,5 @@
 """What the plain and the tuned kernels are both given."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 Mode = Literal["bilinear", "nearest", "label"]
-Padding = Literal["border", "reflection"] | float
+type Padding = Literal["border", "reflection"] | float
 
 MIN_JACOBIAN = 0.02
 """A cell that may shrink below this share of its volume counts as folded."""

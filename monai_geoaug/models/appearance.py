@@ -1,7 +1,5 @@
 """Unlabelled scans that lend their appearance to labelled ones (Shen et al., section 4.2)."""
 
-from __future__ import annotations
-
 import warnings
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What every model of deformations offers."""
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers
@@ -24,7 +22,7 @@ from monai_geoaug.models.route import FoldCount, Request, Route, realise
 from monai_geoaug.models.storage import State
 from monai_geoaug.models.tie import Tie
 
-Check = tuple[Tensor, Callable[[Tensor], None]]
+type Check = tuple[Tensor, Callable[[Tensor], None]]
 
 
 class Placed(NamedTuple):

@@ -1,7 +1,5 @@
 """What fitting a cohort finds out, whichever model is then built on it."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

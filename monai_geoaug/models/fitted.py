@@ -1,12 +1,11 @@
 """What the models that are learned from a cohort share: their templates, and how scans are tied to them."""
 
-from __future__ import annotations
-
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,8 +27,6 @@ from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors, joined
-
-Self = TypeVar("Self", bound="FittedModel")
 
 _SHORTLIST = 3
 
@@ -56,7 +53,7 @@ class FittedModel(Model):
         """A target's momentum from the tie's template, and the logarithm of its pose's linear part."""
 
     @abstractmethod
-    def _refit(self: Self, data: Any, **arguments: Any) -> Self:
+    def _refit(self, data: Any, **arguments: Any) -> Self:
         """A model like this one, fitted on other data with these shared arguments."""
 
     def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor | None:
@@ -114,7 +111,7 @@ class FittedModel(Model):
             key if isinstance(data, Sequence) and all(isinstance(item, dict) and key in item for item in data) else None
         )
 
-    def subset(self: Self, data: Any, *, transform: Any = None, **arguments: Any) -> Self:
+    def subset(self, data: Any, *, transform: Any = None, **arguments: Any) -> Self:
         """The model of some of this one's scans, as for one fold of a cross-validation.
 
         A template holds something of every scan, so the subset is fitted afresh, with this model's settings.
@@ -207,8 +204,7 @@ class FittedModel(Model):
         batch = self.fitted.atlases[0].batch
         with registering():
             atlases = [atlas.to(device or "cpu") for atlas in self.fitted.atlases]
-            for at in range(0, len(images), batch):
-                members = order[at : at + batch]
+            for members in itertools.batched(order, batch, strict=False):
                 scans = [self._scan(images[n]) for n in members]
                 labelled = groups is not None and len(atlases) > 1
                 ties.update(

@@ -1,7 +1,5 @@
 """Fit a cohort: build its templates, and register every scan to its own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Open a model of any kind."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 
@@ -12,11 +10,11 @@ from monai_geoaug.models.random import RandomGeodesics
 from monai_geoaug.models.statistics import ShapeStatistics
 from monai_geoaug.models.subspace import GeodesicSubspace
 
-ModelLike = Model | str | os.PathLike[str] | None
+type ModelLike = Model | str | os.PathLike[str] | None
 
-_KINDS: dict[str, type[Model]] = {
-    kind.kind: kind for kind in (GeodesicSubspace, MGAug, RandomGeodesics, ShapeStatistics)
-}
+_KINDS: frozendict[str, type[Model]] = frozendict(
+    (kind.kind, kind) for kind in (GeodesicSubspace, MGAug, RandomGeodesics, ShapeStatistics)
+)
 _PRETRAINED = Path(__file__).parent / "pretrained"
 
 

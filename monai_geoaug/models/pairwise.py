@@ -1,7 +1,5 @@
 """The pairwise strategy's registrations: from one scan straight to each of a few partners."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Decide whether an image's geometry can be believed, once it has been through a pipeline."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Random smooth geodesics, for when there is no cohort to learn from."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """From a drawn geodesic to a fold-free deformation on a scan's own axes: the one path that all models share."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections import defaultdict

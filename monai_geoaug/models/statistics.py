@@ -1,7 +1,5 @@
 """A population's template and truncated shape statistics: a model that holds nothing of any one scan."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -34,7 +32,7 @@ class ShapeStatistics(FittedModel):
     def __init__(self, fitted: Fit, momenta: Tensor, logs: Tensor, cohort_size: int, card: Mapping[str, str]) -> None:
         """The first row of ``momenta`` and of ``logs`` is the mean, and each other one standard deviation of a mode."""
         super().__init__(fitted)
-        self.cohort_size, self.card, self._stored = cohort_size, dict(card), {"momenta": momenta, "logs": logs}
+        self.cohort_size, self.card, self._stored = cohort_size, frozendict(card), {"momenta": momenta, "logs": logs}
         self._momenta, self._logs = momenta.float().flatten(1).numpy(), logs.flatten(1).numpy()
 
     @classmethod
@@ -97,7 +95,7 @@ class ShapeStatistics(FittedModel):
     def state(self) -> State:
         config, tensors = self.fitted.state()
         own = {f"modes.{name}": rows for name, rows in self._stored.items()}
-        return State({"fit": config, "cohort_size": self.cohort_size, "card": self.card}, {**tensors, **own})
+        return State({"fit": config, "cohort_size": self.cohort_size, "card": dict(self.card)}, {**tensors, **own})
 
     @classmethod
     def from_state(cls, state: State) -> ShapeStatistics:

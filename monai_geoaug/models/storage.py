@@ -1,7 +1,5 @@
 """Model files: one safetensors file, with a JSON header, a format version and a checksum."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Geodesic subspaces: convex combinations of the momenta that link real scans (Shen et al., section 3)."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Where a scan lies in a model."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass, field, fields

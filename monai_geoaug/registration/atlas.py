@@ -1,7 +1,5 @@
 """A template with its space of deformations, and where scans lie in it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ The idea is Wang et al.'s corrective learning (NeuroImage, 2011). Here each pair
 regression that chooses between the two, wherever they share the votes.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +29,7 @@ _TRUST = 1.5  # Without examples, the weight of the first feature, a third of th
 # The odds from which a voxel goes to a structure, not the background. Dice is greatest at a probability of Dice / 2.
 _LEAST_ODDS = 0.72
 
-Pair = tuple[int, int]
+type Pair = tuple[int, int]
 
 
 class Dispute(NamedTuple):

@@ -3,8 +3,6 @@
 Torch's own handles one problem at a time, and spends several of a level's few evaluations finding its first step.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

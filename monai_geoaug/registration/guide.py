@@ -1,7 +1,5 @@
 """Let labels guide a registration, but only those that correspond."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

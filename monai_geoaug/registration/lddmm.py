@@ -1,7 +1,5 @@
 """Multi-scale LDDMM registration by geodesic shooting (Shen et al., equation 1)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Register one scan to another."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

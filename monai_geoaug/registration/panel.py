@@ -1,7 +1,5 @@
 """The labelled scans whose labels are carried to others, and which of their registrations to believe."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

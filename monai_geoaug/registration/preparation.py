@@ -1,7 +1,5 @@
 """From a scan as it comes to what is registered of it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection
 from typing import Any

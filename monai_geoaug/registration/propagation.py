@@ -1,7 +1,5 @@
 """Carry a few scans' labels over to the unlabelled scans of their cohort, so that a network can train on all."""
 
-from __future__ import annotations
-
 import functools
 import os
 import warnings

@@ -1,7 +1,5 @@
 """Find where a scan roughly lies, by trying every shift at once."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """How unlike two images are. Each measure is set up on a batch of still images, and scores warped ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,8 +9,8 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.registration.volume import gaussian_windows
 
-Similarity = Literal["lncc", "ssd", "mi"]
-Loss = Callable[[Tensor], Tensor]
+type Similarity = Literal["lncc", "ssd", "mi"]
+type Loss = Callable[[Tensor], Tensor]
 """From (batch, *spatial) images to (batch,) values, lower for a better match."""
 
 _FLAT = 1e-4  # The variance of noise: a window with much less than this has no say.
@@ -95,8 +93,6 @@ def mutual_information(still: Tensor, weight: Tensor, window: float) -> Loss:
     return loss
 
 
-MEASURES: dict[str, Callable[[Tensor, Tensor, float], Loss]] = {
-    "lncc": local_correlation,
-    "ssd": squared_difference,
-    "mi": mutual_information,
-}
+MEASURES: frozendict[str, Callable[[Tensor, Tensor, float], Loss]] = frozendict(
+    lncc=local_correlation, ssd=squared_difference, mi=mutual_information
+)

@@ -1,7 +1,5 @@
 """Estimate a template that is biased to no scan of its cohort."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Scans as registration sees them: normalised, and at any coarseness."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Label a scan from labelled ones that were registered to it, trusting each where its patches look alike."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -100,7 +98,7 @@ def _tiles(shape: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def box_of(values: Tensor, start: np.ndarray | Tensor, stop: np.ndarray | Tensor) -> Tensor:
-    return values[(..., *map(slice, start.tolist(), stop.tolist()))]  # type: ignore[index]
+    return values[(..., *map(slice, start.tolist(), stop.tolist(), strict=True))]  # type: ignore[index]
 
 
 def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:

@@ -1,18 +1,16 @@
 """Run a fit's registrations: with progress, across processes, and resumably."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -22,8 +20,7 @@ from tqdm.auto import tqdm
 
 from monai_geoaug.io import atomic_path
 
-Result = TypeVar("Result")
-Tensors = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 
 _PATIENCE = datetime.timedelta(days=1)  # One rank may finish its share long before another.
 _GROUPS = itertools.count()
@@ -57,7 +54,7 @@ def digest(*parts: Any) -> str:
             hashed.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
         elif is_dataclass(part):
             add([type(part).__name__, *(getattr(part, field.name) for field in fields(part) if field.repr)])
-        elif isinstance(part, dict):
+        elif isinstance(part, Mapping):
             add(sorted(part.items()))
         elif isinstance(part, list | tuple):
             hashed.update(f"[{len(part)}".encode())
@@ -112,11 +109,11 @@ class Work:
     def ranks(self) -> int:
         return 1 if self.group is None else distributed.get_world_size(self.group)
 
-    def map(
+    def map[Result](
         self, title: str, task: Callable[[Sequence[int]], Result], items: Sequence[int], batch: int
     ) -> Iterator[tuple[Sequence[int], Result]]:
         """Each batch of items with its ``task``, in order. Every process takes a share, and gets all the results."""
-        batches = [items[at : at + batch] for at in range(0, len(items), batch)]
+        batches = list(map(list, itertools.batched(items, batch, strict=False)))
         total, step = sum(map(len, batches[self.rank :: self.ranks])), _TURN * self.ranks
         with tqdm(desc=title, total=total, unit="scan", disable=not self.progress or self.rank > 0) as bar:
 
@@ -125,11 +122,13 @@ class Work:
                 bar.update(len(members))
                 return result
 
-            for turn in (batches[at : at + step] for at in range(0, len(batches), step)):
+            for turn in itertools.batched(batches, step, strict=False):
                 results = map(counted, turn) if self.ranks == 1 else self._shared(counted, turn)
                 yield from zip(turn, results, strict=True)
 
-    def _shared(self, task: Callable[[Sequence[int]], Result], batches: Sequence[Sequence[int]]) -> list[Result]:
+    def _shared[Result](
+        self, task: Callable[[Sequence[int]], Result], batches: Sequence[Sequence[int]]
+    ) -> list[Result]:
         results, failure = [], None
         try:
             results = [task(members) for members in batches[self.rank :: self.ranks]]

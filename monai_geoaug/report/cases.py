@@ -1,7 +1,5 @@
 """The scans that a person points at, each with its label and its place in a model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Draw one slice: its anatomy with label outlines, and its deformation."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes

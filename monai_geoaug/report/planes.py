@@ -1,7 +1,5 @@
 """Choose the slice to show, and turn it the way a viewer would."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Literal, NamedTuple
 
@@ -15,7 +13,7 @@ from monai_geoaug.models.placement import is_in_pixels
 PLANES = ("sagittal", "coronal", "axial")
 """In the order of the world axes that they cut across."""
 
-Layout = Literal["world", "picture", "array"]
+type Layout = Literal["world", "picture", "array"]
 """What a scan's coordinates mean: RAS, or a picture's width and height as MONAI loads them, or rows and columns."""
 
 _PIXELS = 560

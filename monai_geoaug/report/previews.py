@@ -1,11 +1,9 @@
 """A picture of what a model does to scans."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -17,9 +15,7 @@ from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.report.cases import Case, listed, read_case, template_cases
 from monai_geoaug.report.planes import plane_through
 from monai_geoaug.report.slices import Shown, deformed, original, strip
-
-if TYPE_CHECKING:
-    from monai_geoaug.report.sheet import Sheet
+lazy from monai_geoaug.report import sheet
 
 _SAMPLES, _STEPS = 5, 7
 _LONGEST_HEADING = 50
@@ -41,7 +37,7 @@ def preview(
     seed: int = 0,
     device: Any = None,
     progress: bool = False,
-) -> Sheet:
+) -> sheet.Sheet:
     """Draw deformed scans with their label outlines, above their deformed grids and Jacobian maps.
 
     Args:
@@ -67,7 +63,6 @@ def preview(
 
         preview(model, train_files)
     """
-    from monai_geoaug.report import sheet
 
     check_draw_options(t_range, num_targets)
     count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples

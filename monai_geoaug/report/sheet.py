@@ -1,7 +1,5 @@
 """Lay strips out as one figure. It never touches pyplot, so the user's backend and open figures are left alone."""
 
-from __future__ import annotations
-
 import io
 import os
 import warnings

@@ -1,7 +1,5 @@
 """What a picture shows of scans and their deformations, as plain arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple

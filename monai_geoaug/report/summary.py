@@ -1,7 +1,5 @@
 """What a model holds and how far it moves anatomy, in words."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +21,7 @@ _DRAWS = 32
 _POINTS = 16  # Along each axis of the anatomy's box, at which a draw is measured.
 _WIDTH = 100
 
-Rows = Iterator[tuple[str, str]]
+type Rows = Iterator[tuple[str, str]]
 
 
 def summarise(model: ModelLike, data: Any = None) -> str:

@@ -1,7 +1,5 @@
 """Tie each scan to a model once, where MONAI caches the result."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import Any
 

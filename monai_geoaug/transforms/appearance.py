@@ -1,7 +1,5 @@
 """One-shot synthesis: an unlabelled scan's appearance, a labelled scan's labels, and a sampled shape."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 

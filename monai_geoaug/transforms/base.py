@@ -1,7 +1,5 @@
 """The path that every random transform takes: tie, draw, output grid, resample."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +23,7 @@ from monai_geoaug.transforms import keys, records
 from monai_geoaug.transforms.keys import Reading
 from monai_geoaug.transforms.randomness import SeededTransform
 
-Sizes = Sequence[int] | int | None
+type Sizes = Sequence[int] | int | None
 
 
 class Sample(NamedTuple):

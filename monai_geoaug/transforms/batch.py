@@ -1,7 +1,5 @@
 """Deform a collated batch."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 

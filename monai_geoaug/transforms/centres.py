@@ -1,7 +1,5 @@
 """Choose class-balanced patch centres, on the labels' own device and at a cost that does not grow with them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Deformed patches, cut straight from the whole volume."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Deform one scan at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 

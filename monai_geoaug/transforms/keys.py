@@ -1,7 +1,5 @@
 """What each key of a dictionary is, and where it lies."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -23,8 +21,8 @@ from monai_geoaug.models.base import Placed
 TIE_KEY = "geodesic_tie"
 IMAGE_KEYS, LABEL_KEYS = ("image", "img"), ("label", "seg", "mask")
 
-Modes = str | Sequence[str | None] | Mapping[Hashable, str] | None
-Paddings = str | float | Sequence[str | float] | Mapping[Hashable, str | float]
+type Modes = str | Sequence[str | None] | Mapping[Hashable, str] | None
+type Paddings = str | float | Sequence[str | float] | Mapping[Hashable, str | float]
 
 
 class Reading(NamedTuple):

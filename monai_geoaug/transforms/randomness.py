@@ -1,7 +1,5 @@
 """Random transforms that are safe in threads and in loader workers."""
 
-from __future__ import annotations
-
 import os
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a transform leaves in an image's history, and how that is undone."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

@@ -72,7 +72,7 @@ def test_forked_workers_differ_and_repeat_when_seeded(dataset, loader):
         options = {"multiprocessing_context": "fork", "generator": torch.Generator().manual_seed(0)}
         runs.append(epochs(loader(dataset, num_workers=2, timeout=60, **options)))
     assert distinct(runs[0]) == 8
-    assert all(map(same, *runs))
+    assert all(map(same, *runs, strict=True))
 
 
 def test_spawned_worker_s_results_differ_and_are_inverted_here(dataset, scan, model):

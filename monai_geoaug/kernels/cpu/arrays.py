@@ -1,7 +1,5 @@
 """Tensors as the contiguous arrays that kernels take."""
 
-from __future__ import annotations
-
 import numpy as np
 from torch import Tensor
 

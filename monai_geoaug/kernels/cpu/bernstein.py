@@ -1,7 +1,5 @@
 """Prove that a lattice map does not fold."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel

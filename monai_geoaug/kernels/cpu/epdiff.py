@@ -4,8 +4,6 @@ A neighbour along an axis is a fixed offset away. The stencil is zero on the fac
 next row do no harm, and every loop is one long vectorised run, in any dimension.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel

@@ -5,8 +5,6 @@ An image is a flat array and a ``layout`` of (channels, *spatial) sizes over str
 image is a volume with one plane.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

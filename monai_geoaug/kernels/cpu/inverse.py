@@ -1,7 +1,5 @@
 """Invert a lattice map point by point, by Newton's method. As in ``maps``, everything is three-dimensional."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel

@@ -1,7 +1,5 @@
 """Compile numba kernels so that many processes can share one cache."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -65,7 +63,7 @@ def kernel(function: Callable[..., Any]) -> Any:
         with global_compiler_lock, _lock(dispatcher.stats.cache_path, os.getpid()):
             try:
                 return compile_signature(signature)
-            except (EOFError, pickle.UnpicklingError):
+            except EOFError, pickle.UnpicklingError:
                 dispatcher._cache.flush()
                 return compile_signature(signature)
 

@@ -3,8 +3,6 @@
 Everything is three-dimensional here: a 2D map comes as one plane that does not move along the first axis.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from monai_geoaug.kernels.cpu import gather

@@ -1,7 +1,5 @@
 """Products of small matrices, for which a call into BLAS takes longer than the arithmetic."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """``plain``'s reading of images at points, over the kernels in ``gather``."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

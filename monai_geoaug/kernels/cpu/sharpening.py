@@ -1,7 +1,5 @@
 """Sharpen an image in one pass."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

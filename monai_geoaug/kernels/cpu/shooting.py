@@ -1,7 +1,5 @@
 """``plain``'s shooting, over the kernels in ``epdiff``."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Spread serial kernels over threads. Numba's own parallel loops would crash forked loader workers."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +10,7 @@ import torch
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="monai_geoaug")
+    return ThreadPoolExecutor(os.process_cpu_count(), thread_name_prefix="monai_geoaug")
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,5 @@
 """``plain``'s lattice maps, over the kernels in ``maps``, ``inverse`` and ``bernstein``."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

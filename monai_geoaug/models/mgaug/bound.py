@@ -1,7 +1,5 @@
 """The negated variational bound (Hossain and Zhang, equation 14), which training minimises."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

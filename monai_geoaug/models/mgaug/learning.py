@@ -1,7 +1,5 @@
 """From a registered cohort to one trained network a template."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

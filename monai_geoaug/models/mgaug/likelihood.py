@@ -1,7 +1,5 @@
 """How well a shape explains a scan's image (Hossain and Zhang, equations 9 to 11)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Gaussian mixtures of the registered shapes: how many modes there are, and where training starts them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

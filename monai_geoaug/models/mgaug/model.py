@@ -1,7 +1,5 @@
 """The fitted model, as transforms and the inferer use it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

@@ -1,7 +1,5 @@
 """The generative model (Hossain and Zhang, equations 5 to 8) and its recognition networks, for one template."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import NamedTuple

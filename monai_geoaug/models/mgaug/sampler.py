@@ -1,7 +1,5 @@
 """One draw from the prior in numpy, tested equal to ``Network.draw``, whose overhead would show on a small image."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from monai_geoaug.models.mgaug.network import Network

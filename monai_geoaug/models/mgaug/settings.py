@@ -1,7 +1,5 @@
 """How MGAug's networks are sized and trained."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import dataclass

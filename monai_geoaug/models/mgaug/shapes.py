@@ -1,9 +1,5 @@
 """A shape is a momentum and the logarithm of a pose's linear part, as one vector. Here it becomes a map."""
 
-from __future__ import annotations
-
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,15 +8,13 @@ from torch.nn import functional
 from monai_geoaug import kernels
 from monai_geoaug.geometry import ShapeSpace
 
-Array = TypeVar("Array", Tensor, np.ndarray)
-
 
 def packed(momenta: Tensor, logs: np.ndarray) -> Tensor:
     """(batch, length) shapes from (batch, dims, *band) momenta and (batch, dims, dims) logarithms."""
     return torch.cat([momenta.flatten(1), kernels.upload(logs, momenta).flatten(1)], 1)
 
 
-def unpacked(space: ShapeSpace, shapes: Array) -> tuple[Array, Array]:
+def unpacked[Array: (Tensor, np.ndarray)](space: ShapeSpace, shapes: Array) -> tuple[Array, Array]:
     """The momenta and logarithms of (..., length) shapes."""
     dims, lead = space.lattice.dims, shapes.shape[:-1]
     momenta, logs = shapes[..., : -dims * dims], shapes[..., -dims * dims :]

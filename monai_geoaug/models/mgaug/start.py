@@ -1,7 +1,5 @@
 """A warm start in closed form, from the registered shapes. From random weights a small cohort's modes collapse."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Minimise the loss with Adam: with progress, across processes, and resumably."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

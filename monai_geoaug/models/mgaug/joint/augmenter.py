@@ -1,7 +1,5 @@
 """The augmenter's side of joint learning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The training samples of a joint run: in memory, and tied to the model."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -20,7 +18,7 @@ from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Volume
 from monai_geoaug.registration.work import Tensors, joined
 
-Task = Literal["classification", "segmentation"]
+type Task = Literal["classification", "segmentation"]
 
 
 class Sample(NamedTuple):

@@ -1,7 +1,5 @@
 """How joint learning alternates, and how it augments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """The losses of the image analysis tasks (Hossain and Zhang, equations 15 and 16)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
@@ -24,8 +22,7 @@ def check_outputs(logits: Tensor, highest_class: int) -> None:
         )
 
 
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "classification": functional.cross_entropy,
-    "segmentation": DiceCELoss(softmax=True),
-}
+LOSSES: frozendict[str, Callable[[Tensor, Tensor], Tensor]] = frozendict(
+    classification=functional.cross_entropy, segmentation=DiceCELoss(softmax=True)
+)
 """From the network's logits, and classes or each class's share of each voxel, to the mean loss."""

@@ -1,7 +1,5 @@
 """Alternate between the user's network and the augmenter."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

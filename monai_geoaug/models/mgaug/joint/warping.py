@@ -1,7 +1,5 @@
 """Deform training samples as the transforms do, and tell how the result depends on the drawn shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
