@@ -84,17 +84,8 @@ def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
 
 
 def sharpened(values: Tensor, amount: float = _INTERPOLATION_BLUR, *, padding: Padding = "border") -> Tensor:
-    """(channels, *spatial) intensities with the detail that linear interpolation takes away, in their own dtype.
-
-    The step from a fill value to the scan is no detail.
-    """
-    floats = values if values.is_floating_point() else values.double()
-    if isinstance(padding, str):
-        result = kernels.sharpen(floats, amount)
-    else:
-        filled = floats == padding
-        result = kernels.sharpen(floats.masked_fill(filled, torch.nan), amount).masked_fill(filled, padding)
-    return result if values.is_floating_point() else result.round_().to(values.dtype)
+    """(channels, *spatial) intensities with the detail that linear interpolation takes away, in their own dtype."""
+    return kernels.sharpened(values, amount, padding)
 
 
 def with_metadata(

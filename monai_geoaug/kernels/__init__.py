@@ -32,7 +32,7 @@ __all__ = [
     "peak_speed",
     "regrid",
     "sample",
-    "sharpen",
+    "sharpened",
     "shoot",
     "slopes",
     "smooth",
@@ -40,6 +40,7 @@ __all__ = [
     "upload",
     "velocity",
     "warp",
+    "warp_batch",
 ]
 
 
@@ -84,10 +85,43 @@ def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
 
 
 def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
-    if mapping.displacement.is_cuda and not mapping.inverted and cuda.wanted("compile"):
-        return cuda.warp(mapping, shape, sources)
+    """Resample (channels, *spatial) sources that share one grid and one device. ``mapping`` may be on the host."""
+    device = sources[0].values.device
+    mapping = mapping._replace(displacement=mapping.displacement.to(device, non_blocking=device.type != "cpu"))
     backend = _backend(mapping.displacement, mapping.displacement, *(source.values for source in sources))
-    return backend.warp(mapping, shape, sources)
+    return [
+        sharpened(values, source.sharpen, source.padding) if source.sharpen else values
+        for source, values in zip(sources, backend.warp(mapping, shape, sources), strict=True)
+    ]
+
+
+def warp_batch(
+    mappings: Sequence[LatticeMap], shape: Sequence[int], sources: Sequence[Source], copied: Sequence[bool]
+) -> list[Tensor]:
+    """``warp`` for (batch, channels, *spatial) sources, with a map for each item. Their lattices may differ in shape.
+
+    The batch axis may have stride zero, as for the patches of one scan. An item that is ``copied`` has a map that only
+    shifts by whole voxels: it is read as ``"nearest"`` in every source, and is not sharpened.
+    """
+    items = []
+    for n, (mapping, copy) in enumerate(zip(mappings, copied, strict=True)):
+        own = [
+            Source(source.values[n], "nearest", source.padding) if copy else source._replace(values=source.values[n])
+            for source in sources
+        ]
+        items.append(warp(mapping, shape, own))
+    return [torch.stack(parts) for parts in zip(*items, strict=True)]
+
+
+def sharpened(values: Tensor, amount: float, padding: Padding = "border") -> Tensor:
+    """``sharpen`` for (channels, *spatial) intensities of any dtype. The step from a fill value is no detail."""
+    floats = values if values.is_floating_point() else values.double()
+    if isinstance(padding, str):
+        result = sharpen(floats, amount)
+    else:
+        filled = floats == padding
+        result = sharpen(floats.masked_fill(filled, torch.nan), amount).masked_fill(filled, padding)
+    return result if values.is_floating_point() else result.round_().to(values.dtype)
 
 
 def folds(displacement: Tensor) -> Tensor:

@@ -17,11 +17,13 @@ class Source(NamedTuple):
     """A (channels, *spatial) tensor and how to read it between and beyond its voxels.
 
     A number as ``padding`` fills whatever lies more than half a voxel beyond the outermost voxel centres.
+    ``sharpen`` is the amount by which a warp sharpens its result, as ``kernels.sharpened`` would.
     """
 
     values: Tensor
     mode: Mode = "bilinear"
     padding: Padding = "border"
+    sharpen: float = 0.0
 
 
 class LatticeMap(NamedTuple):

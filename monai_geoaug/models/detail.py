@@ -62,7 +62,7 @@ def _normalised(image: Tensor) -> Tensor:
 
 def _velocity(image: Tensor, cells: np.ndarray, rng: np.random.RandomState) -> Tensor:
     """A (dims, *lattice) field in cells. The swelling is across the edges, as the momentum of any registration is."""
-    blur, slope, swelling, waver = zip(*map(_matrices, image.shape, cells.tolist(), strict=False), strict=True)
+    blur, slope, swelling, waver = zip(*map(_matrices, image.shape, cells.tolist(), strict=True), strict=True)
     across = torch.stack([kernels.along_axes(image, [*blur[:n], own, *blur[n + 1 :]]) for n, own in enumerate(slope)])
     steepness = kernels.along_axes(across.square().sum(0), blur)
     across *= (steepness + _FAINT * steepness.mean() + 1e-6).rsqrt() * _noise(1, swelling, rng).clamp(-2, 2)

@@ -92,7 +92,7 @@ class _Sample(torch.autograd.Function):
 
 def sample(source: Source, points: Tensor) -> Tensor:
     if points.requires_grad:
-        differentiable = source[1:] == ("bilinear", "border") and source.values.dtype == torch.float32
+        differentiable = source[1:3] == ("bilinear", "border") and source.values.dtype == torch.float32
         return _Sample.apply(source.values, points) if differentiable else plain.sample(source, points)
     reader = Reader(source, points.shape[1:])
     reader.read(flat(points, 1), 0)
