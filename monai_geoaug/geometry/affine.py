@@ -3,8 +3,12 @@
 import math
 
 import numpy as np
+lazy import scipy.linalg
+lazy from scipy.spatial.transform import Rotation
 
 _IDENTITIES = {2: np.eye(2), 3: np.eye(3)}
+_HALF_TURN = math.pi - 0.01  # Any closer, and the least stretch makes the logarithm huge.
+_PARALLEL = 1e-5  # Eigenvectors that span less volume than this are no basis, as with a shear.
 
 
 def rotation(angles: np.ndarray, dims: int) -> np.ndarray:
@@ -19,9 +23,25 @@ def rotation(angles: np.ndarray, dims: int) -> np.ndarray:
 
 
 def log(linear: np.ndarray) -> np.ndarray:
-    """The matrix logarithm of a linear map that turns by less than half a circle."""
+    """The real matrix logarithm of a linear map that does not mirror.
+
+    Half a turn with a stretch may have none. It gets the sum of the turn's and the stretch's own.
+    """
     values, vectors = np.linalg.eig(linear)
-    return ((vectors * np.log(values.astype(complex))) @ np.linalg.inv(vectors)).real
+    logs = np.log(values.astype(complex))
+    if np.count_nonzero(np.abs(logs.imag) > _HALF_TURN) == 2:
+        return _polar_log(linear)
+    if abs(np.linalg.det(vectors)) < _PARALLEL:
+        return scipy.linalg.logm(np.asarray(linear, float)).real
+    return ((vectors * logs) @ np.linalg.inv(vectors)).real
+
+
+def _polar_log(linear: np.ndarray) -> np.ndarray:
+    left, factors, right = np.linalg.svd(linear)
+    dims, turn = len(linear), np.eye(3)
+    turn[:dims, :dims] = left @ right
+    spin = np.cross(np.eye(3), Rotation.from_matrix(turn).as_rotvec())
+    return spin[:dims, :dims] + (right.T * np.log(factors)) @ right
 
 
 def exp(logarithm: np.ndarray) -> np.ndarray:

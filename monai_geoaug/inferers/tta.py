@@ -157,11 +157,11 @@ class GeodesicTTAInferer(Inferer):
             _described(totals[None], inputs), _described(labels, inputs), _described(uncertainty, inputs), volumes
         )
 
-    def _views(self, placed: Placed, rng: np.random.RandomState, count: int, device: torch.device) -> list[Deformation]:
+    def _views(self, placed: Placed, rng: np.random.RandomState, count: int) -> list[Deformation]:
         tie, grid, _ = placed
         routes = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
         requests = (Request(route, grid, self._motion.draw(rng, grid)) for route in routes)
-        return realise([views.shifted(request, rng) for request in requests], device, self.model.folds)
+        return realise([views.shifted(request, rng) for request in requests], self.model.folds)
 
     def _scores(self, run: Callable[[Tensor], Any], batch: Tensor) -> tuple[type, dict[Hashable, Tensor]]:
         output = run(batch)
@@ -198,9 +198,7 @@ class GeodesicTTAInferer(Inferer):
         ) as bar:
             for done in range(0, wanted, self.views_per_batch):
                 count = min(self.views_per_batch, wanted - done)
-                drawn = [
-                    self._views(place, rng, count, scans[0].device) for place, rng in zip(placed, rngs, strict=True)
-                ]
+                drawn = [self._views(place, rng, count) for place, rng in zip(placed, rngs, strict=True)]
                 batch = [(n, own[view]) for view in range(count) for n, own in enumerate(drawn)]
                 self._add_views(run, scans, placed, batch, fusions)
                 bar.update(count)

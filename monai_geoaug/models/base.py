@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation, Grid
@@ -26,7 +25,7 @@ type Check = tuple[Tensor, Callable[[Tensor], None]]
 
 
 class Placed(NamedTuple):
-    """A tied image's grid, which holds only if ``checks`` pass: hand them to ``realise``."""
+    """A tied image's grid, which holds only if ``checks`` pass: call ``confirm``."""
 
     tie: Tie
     grid: Grid
@@ -207,11 +206,11 @@ class Model(ABC):
         check_draw_options(t_range, num_targets)
         image = loaded(image)
         placed = self.place(image, (self.look_up(image) or self.tie(image)) if tie is None else tie)
-        return self._realised(self.draw(placed.tie, rng, t_range, num_targets), placed, image)
+        return self._realised(self.draw(placed.tie, rng, t_range, num_targets), placed)
 
-    def _realised(self, route: Route, placed: Placed, image: Image) -> Deformation:
-        device = image.device if isinstance(image, Tensor) else torch.device("cpu")
-        return realise([Request(route, placed.grid)], device, self.folds, placed.checks)[0]
+    def _realised(self, route: Route, placed: Placed) -> Deformation:
+        placed.confirm()
+        return realise([Request(route, placed.grid)], self.folds)[0]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return self

@@ -2,10 +2,9 @@
 
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from monai_geoaug.geometry import Deformation, Grid, ShapeSpace, affine
 from monai_geoaug.geometry.deformation import realigned
 from monai_geoaug.geometry.grid import homogeneous, moved
 from monai_geoaug.kernels import LatticeMap
+from monai_geoaug.kernels.cpu import threads
 from monai_geoaug.models.tie import Tie
 
 _MOST_LOG_STRETCH = np.log(1.5)
@@ -61,15 +61,15 @@ class FoldCount:
     refined: int = 0
     shortened: int = 0
     weakened: int = 0
-    warned: bool = False
+    warned: set[str] = field(default_factory=set)
 
     def add(self, draws: int, refined: int, shortened: int, weakened: int = 0) -> None:
         with _COUNT_LOCK:
             self.draws, self.refined = self.draws + draws, self.refined + refined
             self.shortened, self.weakened = self.shortened + shortened, self.weakened + weakened
-            warn = not self.warned and self.shortened >= 10 and self.shortened > 0.2 * self.draws
-            weak = not self.warned and self.weakened >= 20 and self.weakened > 0.5 * self.draws
-            self.warned |= warn or weak
+            warn = "shortened" not in self.warned and self.shortened >= 10 and self.shortened > 0.2 * self.draws
+            weak = "weakened" not in self.warned and self.weakened >= 20 and self.weakened > 0.5 * self.draws
+            self.warned.update(["shortened"] * warn + ["weakened"] * weak)
         if weak:
             warnings.warn("The detail of most deformations was weakened so as not to fold. Lower detail.", stacklevel=2)
         if warn:
@@ -103,7 +103,10 @@ def _moved_pose(route: Route) -> np.ndarray:
     change, centre = route.t * route.stretch, route.space.lattice.centre
     if np.vdot(change, change) > _MOST_LOG_STRETCH**2:
         change *= min(1, _MOST_LOG_STRETCH / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
-    linear = affine.exp(pose_log(route.tie) + change)
+    log, derived = pose_log(route.tie), route.tie.derived
+    if "rest" not in derived:  # What the logarithm leaves out of a pose that turns by half a circle.
+        derived["rest"] = affine.exp(-log) @ route.tie.pose[:-1, :-1]
+    linear = affine.exp(log + change) @ derived["rest"]
     return homogeneous(linear, moved(route.tie.pose, centre) - linear @ centre)
 
 
@@ -127,17 +130,20 @@ def _pull(request: Request, inverse: Tensor) -> LatticeMap:
     )
 
 
-def _shoot(requests: Sequence[Request], finer: int, device: torch.device) -> list[LatticeMap]:
-    """Routes with the same lattice and step count are shot together; none depends on the others in its batch."""
-    momenta, batches = [request.route.momentum()[None] for request in requests], defaultdict(list)
-    for n, (request, momentum) in enumerate(zip(requests, momenta, strict=True)):
-        batches[request.route.space, request.route.space.steps(momentum) * finer].append(n)
-    pulls: dict[int, LatticeMap] = {}
-    for (space, steps), members in batches.items():
-        batch = torch.cat([momenta[n] for n in members]) if len(members) > 1 else momenta[members[0]]
-        inverses = space.shoot(batch.to(device, non_blocking=device.type != "cpu"), steps).inverse
-        pulls.update((n, _pull(requests[n], inverses[at])) for at, n in enumerate(members))
-    return [pulls[n] for n in range(len(requests))]
+def _fold_free(request: Request) -> tuple[Deformation, int]:
+    """A request's deformation, and how many attempts folded before it."""
+    route, grid, motion = request
+    if route.t == 0:
+        return Deformation.affine(grid, motion), 0
+    for attempt in range(_TRIES):
+        momentum = route.momentum()[None]
+        steps = route.space.steps(momentum) * (2 if attempt == 1 else 1)
+        pull = _pull(Request(route, grid, motion), route.space.shoot(momentum, steps).inverse[0])
+        if not kernels.folds(pull.displacement):
+            return Deformation(pull, grid, grid), attempt
+        if attempt:
+            route = route._replace(t=route.t * _SHORTER)
+    raise RuntimeError("The deformation folds however short it is made: the scan's tie is damaged. Tie the scan again.")
 
 
 def fetch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -150,36 +156,18 @@ def fetch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [tensor if tensor.is_cpu else next(parts).view(tensor.shape) for tensor in tensors]
 
 
-def realise(
-    requests: Sequence[Request],
-    device: torch.device,
-    count: FoldCount,
-    checks: Sequence[tuple[Tensor, Callable[[Tensor], Any]]] = (),
-) -> list[Deformation]:
-    """Shoot routes on a device. One that would fold is integrated more finely, and then shortened until it does not.
+def realise(requests: Sequence[Request], count: FoldCount) -> list[Deformation]:
+    """Shoot routes, on the host. One that would fold is integrated more finely, and then shortened until it does not.
 
-    ``checks`` are other questions for the host, each a tensor and what to call with it. They share the fold check's
-    wait for the device.
+    They are spread over threads, and none depends on the others.
     """
-    results = {n: Deformation.affine(grid, motion) for n, (route, grid, motion) in enumerate(requests) if route.t == 0}
-    pending = {n: request for n, request in enumerate(requests) if n not in results}
-    retried = [0, 0]
-    for attempt in range(_TRIES):
-        pulls = _shoot(list(pending.values()), 2 if attempt == 1 else 1, device)
-        answers = fetch([*(kernels.folds(pull.displacement) for pull in pulls), *(tensor for tensor, _ in checks)])
-        for (_, check), answer in zip(checks, answers[len(pulls) :], strict=True):
-            check(answer)
-        for n, pull, folded in zip(list(pending), pulls, answers, strict=False):
-            route, grid, _ = pending[n]
-            if not folded:
-                results[n] = Deformation(pull, grid, grid)
-                del pending[n]
-            elif attempt:
-                pending[n] = pending[n]._replace(route=route._replace(t=route.t * _SHORTER))
-        if not pending:
-            count.add(len(requests), *retried)
-            return [results[n] for n in range(len(requests))]
-        checks = ()
-        if attempt < 2:
-            retried[attempt] = len(pending)
-    raise RuntimeError("The deformation folds however short it is made: the scan's tie is damaged. Tie the scan again.")
+    results: dict[int, tuple[Deformation, int]] = {}
+
+    def work(numbers: Iterator[int]) -> None:
+        for n in numbers:
+            results[n] = _fold_free(requests[n])
+
+    threads.share(work, range(len(requests)))
+    failures = [failed for _, failed in results.values()]
+    count.add(len(requests), sum(failed > 0 for failed in failures), sum(failed > 1 for failed in failures))
+    return [results[n][0] for n in range(len(requests))]

@@ -152,7 +152,7 @@ class GeodesicSubspace(FittedModel):
         placed, goal = self.tie_and_place(image), self.tie(target)
         if goal.group != placed.tie.group:
             raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
-        return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed, image)
+        return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         chosen = _pick(self.fitted.targets[tie.group], num_targets, rng, without=tie.index)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort
@@ -102,7 +101,7 @@ def _displacements(model: FittedModel) -> Rows:
     lengths, growths = [], []
     for n in range(_DRAWS):
         tie = ties[n % len(ties)]
-        (deformation,) = realise([Request(model.draw(tie, rng), tie.view)], torch.device("cpu"), folds)
+        (deformation,) = realise([Request(model.draw(tie, rng), tie.view)], folds)
         measured = deformation.onto(_anatomy(fit, tie))
         lengths.append(measured.displacement().norm(dim=0).numpy())
         growths.append(1 / measured.jacobian_determinant().numpy())

@@ -117,9 +117,10 @@ class GeodesicTransform(SeededTransform):
         """A draw for each sample. They are shot together."""
         if not samples:
             return []
-        checks = [check for sample in samples for check in sample.placed.checks]
+        for sample in samples:
+            sample.placed.confirm()
         requests = [self._request(sample, rng) for sample in samples]
-        drawn = realise(requests, samples[0].device, self.model.folds, checks)
+        drawn = realise(requests, self.model.folds)
         return [self._detailed(*draw, rng) for draw in zip(samples, requests, drawn, strict=True)]
 
     def _detailed(

@@ -86,8 +86,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         rng, sample = self._generator(), self._sample_of(data)
         points = self._centres(data, sample, rng)
         requests = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
-        # On the host, since each patch's place depends on its deformation.
-        drawn = iter(realise([request for request in requests if request], torch.device("cpu"), self.model.folds))
+        drawn = iter(realise([request for request in requests if request], self.model.folds))
         deformations = [
             self._detailed(sample, request, next(drawn), rng) if request else Deformation.affine(sample.placed.grid)
             for request in requests

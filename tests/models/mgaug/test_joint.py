@@ -36,7 +36,7 @@ def test_the_differentiable_map_is_the_one_that_transforms_apply(any_dims):
         Request(model.route_to(tie, target, t), tie.view, motion.draw(rng, tie.view))
         for tie, target, t in zip(ties, targets, (1, -0.5, 0.7), strict=True)
     ]
-    exact = applied_voxels(realise(requests, torch.device("cpu"), model.folds))
+    exact = applied_voxels(realise(requests, model.folds))
     assert (shown_voxels(requests, targets) - exact).norm(dim=1).mean() < 0.05
     assert (shown_voxels(requests, targets.roll(1, 0)) - exact).norm(dim=1).mean() > 0.25
 

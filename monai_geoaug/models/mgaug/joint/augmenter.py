@@ -55,12 +55,12 @@ class Augmenter:
             yield members, requests, targets
 
     def _realised(
-        self, samples: Sequence[Sample], requests: Sequence[Request], rng: np.random.RandomState, device: torch.device
+        self, samples: Sequence[Sample], requests: Sequence[Request], rng: np.random.RandomState
     ) -> list[Deformation]:
         folds, detail = self.model.folds, self.settings.detail
         return [
             with_detail(deformation, request, sample.image, sample.grid, detail, rng, folds) if detail else deformation
-            for sample, request, deformation in zip(samples, requests, realise(requests, device, folds), strict=True)
+            for sample, request, deformation in zip(samples, requests, realise(requests, folds), strict=True)
         ]
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class Augmenter:
         chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob).tolist()
         padding = images.as_padding(self.settings.padding_mode)
         for members, requests, _ in self._draws(samples, chosen, rng):
-            drawn = self._realised([samples[n] for n in members], requests, rng, device)
+            drawn = self._realised([samples[n] for n in members], requests, rng)
             for n, deformation in zip(members, drawn, strict=True):
                 image, answer, grid, tie = results[n]
                 sources = [
@@ -95,7 +95,7 @@ class Augmenter:
             ordered += [samples[n] for n in members]
             smooth = shown_voxels(requests, targets)
             # The task sees the fold-free map that training would, with the gradient of the unguarded one.
-            exact = applied_voxels(self._realised([samples[n] for n in members], requests, rng, torch.device("cpu")))
+            exact = applied_voxels(self._realised([samples[n] for n in members], requests, rng))
             voxels.append(exact + (smooth - smooth.detach()))
             bounds.append(self._bound(requests[0].route.tie.group, rng) * len(members) / len(samples))
         weight = self.settings.task_weight * (-1 if self.settings.adversarial else 1)
