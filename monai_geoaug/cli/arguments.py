@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, load_model
 from monai_geoaug.models.fit import FitOptions
 from monai_geoaug.models.fitted import FittedModel
@@ -43,6 +44,14 @@ def add_output(parser: argparse.ArgumentParser, metavar: str, what: str, default
     what += f" (default: {default})" if default else ""
     parser.add_argument("-o", "--output", type=path, metavar=metavar, default=default, required=not default, help=what)
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+
+
+def add_fold(parser: argparse.ArgumentParser, default: Fold = None) -> None:
+    def fold(text: str) -> Fold:
+        return "all" if text == "all" else at_least(0)(text)
+
+    usual = f"default: {default}" if default else "data with folds needs it"
+    parser.add_argument("--fold", type=fold, default=default, help=f'the fold to hold out, or "all" ({usual})')
 
 
 def add_work(parser: argparse.ArgumentParser) -> None:

@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODE",
         help="border (the default), reflection, zeros, or the image's fill value",
     )
+    arguments.add_fold(parser, "all")
     arguments.add_draws(parser)
     arguments.add_work(parser)
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--resume keeps the copies that --overwrite replaces. Pass one of them.")
     check_draw_options(args.t_range, args.num_targets)
     model = arguments.model_of(args)
-    entries = listed(arguments.data_of(args, model), model)
+    entries = listed(arguments.data_of(args, model), model, args.fold)
     inputs = files_in({key: entry.get(key) for key in ("image", "label")} for entry in entries)
     for source in inputs:
         check_exists(source)

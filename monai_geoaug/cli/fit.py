@@ -16,7 +16,7 @@ from monai_geoaug.models.mgaug import MGAug, TrainingSettings
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.similarity import MEASURES
 
-_SHARED = "image_key label_key id_key class_key channel lesion_labels max_scans template device cache_dir seed"
+_SHARED = "fold image_key label_key id_key class_key channel lesion_labels max_scans template device cache_dir seed"
 _SETTINGS = "similarity regularity label_weight evaluations"
 _OWN = {"subspace": "strategy", "mgaug": "num_modes steps"}
 _METRICS: dict[str, Metric] = {"gaussian": GaussianMetric(), "sobolev": SobolevMetric()}
@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     count = arguments.at_least
     parser.add_argument("data", nargs="+", help=arguments.DATA)
     arguments.add_output(parser, "FILE", "the model, such as liver.safetensors")
+    arguments.add_fold(parser)
     arguments.add_work(parser)
     parser.add_argument("--cache-dir", type=arguments.path, metavar="DIR", help="lets an interrupted fit resume")
 
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     data, writes = arguments.data_of(args), int(os.environ.get("RANK", 0)) == 0
     inputs = [
         *filter(os.path.isfile, args.data),
-        *files_in([*list_items(data, args.image_key, args.label_key), _given(args, "template")]),
+        *files_in([*list_items(data, args.image_key, args.label_key, fold="all"), _given(args, "template")]),
     ]
     if writes:
         check_outputs([args.output], inputs, overwrite=args.overwrite)

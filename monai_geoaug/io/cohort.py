@@ -13,6 +13,7 @@ from monai_geoaug.io.fingerprints import group_name, identify, identify_source
 from monai_geoaug.io.headers import check_exists
 from monai_geoaug.io.preprocessing import Preprocessing
 from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
+from monai_geoaug.io.splits import Fold
 
 
 class Cohort:
@@ -25,6 +26,7 @@ class Cohort:
         label_key: where a dictionary has its segmentation, if it has one.
         id_key: where every dictionary has a value that tells it from the others.
         class_key: where every dictionary has its class. It may be ``label_key``.
+        fold: the fold to hold out, or ``"all"``. Data with folds needs it.
         labels: whether scans get their segmentations. If not, one is read only for a transform that lists its key.
     """
 
@@ -37,9 +39,10 @@ class Cohort:
         label_key: str = "label",
         id_key: str | None = None,
         class_key: str | None = None,
+        fold: Fold = None,
         labels: bool = True,
     ) -> None:
-        entries, own = discovery.unpack(data, image_key, label_key)
+        entries, own = discovery.unpack(data, image_key, label_key, fold=fold)
         self._items = discovery.as_items(entries, image_key, label_key)
         self._image_key, self._label_key, self._labels = image_key, label_key, labels
         self._preprocess = Preprocessing(

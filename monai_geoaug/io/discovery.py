@@ -13,7 +13,8 @@ import torch.utils.data
 from monai.data import Dataset
 
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.io import dicom, files
+from monai_geoaug.io import dicom, files, splits
+from monai_geoaug.io.splits import Fold
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +22,56 @@ _LAYOUTS = (("imagesTr", "labelsTr"), ("images", "labels"))
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
-def list_items(data: Any, image_key: str = "image", label_key: str = "label") -> list[dict]:
+def list_items(data: Any, image_key: str = "image", label_key: str = "label", *, fold: Fold = None) -> list[dict]:
     """One dictionary a scan, from a list, a folder, a datalist file or a MONAI dataset.
 
-    An unlabelled scan has no ``label_key``.
+    An unlabelled scan has no ``label_key``. Data with folds needs ``fold``: the one to leave out, or ``"all"``.
     """
-    items = as_items(unpack(data, image_key, label_key)[0], image_key, label_key)
+    items = as_items(unpack(data, image_key, label_key, fold=fold)[0], image_key, label_key)
     require(items, image_key, "image_key")
     return items
 
 
-def unpack(data: Any, image_key: str, label_key: str) -> tuple[list[Any], list[Callable]]:
-    """The entries of ``data`` as they were given, and the transforms that datasets apply to them."""
+def unpack(data: Any, image_key: str, label_key: str, *, fold: Fold = None) -> tuple[list[Any], list[Callable]]:
+    """The entries of ``data`` that are not held out, as given, and the transforms that datasets apply to them."""
+    splits.check_fold(fold)
+    entries, transforms = _unpacked(data, image_key, label_key)
+    if (description := _description(data)) and (path := splits.nnunet_splits(description.parent)):
+        folds = _json(path)
+        splits.check_choice(fold, range(len(folds)), path)
+        if fold != "all":
+            entries = [entry for entry in entries if splits.case_of(entry[image_key]) in folds[fold or 0]["train"]]
+        return entries, transforms
+    return splits.outside_fold(entries, fold, data if isinstance(data, files.PathLike) else "data"), transforms
+
+
+def ignore_label(data: Any) -> int | None:
+    """The label that an nnU-Net dataset's ``dataset.json`` names "ignore": it marks what nobody annotated."""
+    content = _json(path) if (path := _description(data)) else None
+    labels = content.get("labels") if isinstance(content, dict) else None
+    value = labels.get("ignore") if isinstance(labels, dict) else None
+    return int(value) if isinstance(value, int | str) else None
+
+
+def _description(data: Any) -> Path | None:
+    if not isinstance(data, files.PathLike):
+        return None
+    path = Path(data).expanduser()
+    path = path / "dataset.json" if path.is_dir() else path
+    return path if path.name == "dataset.json" and path.is_file() else None
+
+
+def _json(path: Path) -> Any:
+    with files.reading(path):
+        return json.loads(path.read_bytes())  # From bytes, json skips a byte-order mark.
+
+
+def _unpacked(data: Any, image_key: str, label_key: str) -> tuple[list[Any], list[Callable]]:
     if isinstance(data, torch.utils.data.Subset):
-        entries, transforms = unpack(data.dataset, image_key, label_key)
+        entries, transforms = _unpacked(data.dataset, image_key, label_key)
         return [entries[index] for index in data.indices], transforms
     if isinstance(data, Dataset):
-        entries, transforms = unpack(data.data, image_key, label_key)
+        entries, transforms = _unpacked(data.data, image_key, label_key)
         return entries, [*transforms, data.transform]
     if isinstance(data, files.PathLike):
         return _at_path(Path(data).expanduser(), image_key, label_key), []
@@ -94,8 +128,7 @@ def _at_path(path: Path, image_key: str, label_key: str) -> list[Any]:
 
 
 def _in_datalist(path: Path, image_key: str, label_key: str) -> list[dict]:
-    with files.reading(path):
-        content = json.loads(path.read_bytes())  # From bytes, json skips a byte-order mark.
+    content = _json(path)
     entries = content.get("training", content.get("train")) if isinstance(content, dict) else content
     if not (entries and isinstance(entries, list)):
         return []

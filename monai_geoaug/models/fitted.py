@@ -15,6 +15,7 @@ from torch import Tensor
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name, identify
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import placement
 from monai_geoaug.models.base import Model, Placed, loaded
 from monai_geoaug.models.fit import Fit
@@ -100,10 +101,14 @@ class FittedModel(Model):
         cohort = self.images_of([data] if isinstance(data, Mapping | Image) else data)
         return Membership(self.fitted.find(cohort.identities(n)) is not None for n in range(len(cohort)))
 
-    def images_of(self, data: Any, transform: Any = None, image_key: str | None = None) -> Cohort:
+    def images_of(
+        self, data: Any, transform: Any = None, image_key: str | None = None, *, fold: Fold = "all"
+    ) -> Cohort:
         """The scans of ``data`` without their labels or classes, under the ids that this model knows them by."""
         options = replace(self.fitted.options, class_key=None, id_key=self._id_key_in(data))
-        return cohort_of(data, replace(options, image_key=image_key or options.image_key), transform, labels=False)
+        return cohort_of(
+            data, replace(options, image_key=image_key or options.image_key), transform, fold=fold, labels=False
+        )
 
     def _id_key_in(self, data: Any) -> str | None:
         key = self.fitted.options.id_key
@@ -111,24 +116,27 @@ class FittedModel(Model):
             key if isinstance(data, Sequence) and all(isinstance(item, dict) and key in item for item in data) else None
         )
 
-    def subset(self, data: Any, *, transform: Any = None, **arguments: Any) -> Self:
+    def subset(self, data: Any, *, fold: Fold = None, transform: Any = None, **arguments: Any) -> Self:
         """The model of some of this one's scans, as for one fold of a cross-validation.
 
         A template holds something of every scan, so the subset is fitted afresh, with this model's settings.
 
         Args:
             data: the scans to keep, given as to ``fit``.
+            fold: the fold of ``data`` to hold out, as for ``fit``.
             transform: the preprocessing of the first fit. A model that was loaded from a file needs it again.
             arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``. A ``template`` that
                 the first fit was given must be given again.
         """
-        cohort = cohort_of(data, self.fitted.options, transform or self._transform)
+        cohort = cohort_of(data, self.fitted.options, transform or self._transform, fold=fold)
         for n in range(len(cohort)):
             if self.fitted.find(cohort.identities(n)) is None:
                 raise ValueError(f"{cohort.name(n)} is not among this model's scans, so it cannot be in a subset.")
         if self.fitted.preprocessed and not cohort.preprocessed:
             raise ValueError("This model was fitted on preprocessed scans. Pass the same transform= to subset().")
-        return self._refit(data, transform=transform or self._transform, **{**vars(self.fitted.options), **arguments})
+        return self._refit(
+            data, fold=fold, transform=transform or self._transform, **{**vars(self.fitted.options), **arguments}
+        )
 
     @functools.cached_property
     def _ties(self) -> dict[int, Tie]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import placement
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.route import return_maps
@@ -28,9 +29,11 @@ _VOTERS = 24
 _NAMES_SHOWN = 5
 
 
-def cohort_of(data: Any, options: FitOptions, transform: Any = None, *, labels: bool = True) -> Cohort:
+def cohort_of(
+    data: Any, options: FitOptions, transform: Any = None, *, fold: Fold = None, labels: bool = True
+) -> Cohort:
     keys = {name: getattr(options, name) for name in ("image_key", "label_key", "id_key", "class_key")}
-    return Cohort(data, transform=transform, labels=labels, **keys)
+    return Cohort(data, transform=transform, fold=fold, labels=labels, **keys)
 
 
 @contextlib.contextmanager

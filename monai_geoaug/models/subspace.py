@@ -11,6 +11,7 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.io import Cohort, Scan
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import pairwise
 from monai_geoaug.models.base import loaded
 from monai_geoaug.models.fit import Fit, FitOptions
@@ -66,6 +67,7 @@ class GeodesicSubspace(FittedModel):
         data: Any,
         *,
         strategy: Literal["atlas", "pairwise"] = "atlas",
+        fold: Fold = None,
         transform: Any = None,
         image_key: str = "image",
         label_key: str = "label",
@@ -89,6 +91,7 @@ class GeodesicSubspace(FittedModel):
                 optional, scan by scan: unlabelled scans are targets like any other.
             strategy: ``"atlas"`` registers each scan once, to a template. ``"pairwise"`` registers each to up to
                 ten others, as the paper does.
+            fold: the fold to hold out, of a datalist or of nnU-Net's splits, or ``"all"``. Data with folds needs it.
             transform: deterministic preprocessing, so as to fit on what the network will see.
             image_key: where a dictionary has its image.
             label_key: where it has its segmentation. Labels guide registration where they correspond.
@@ -109,7 +112,7 @@ class GeodesicSubspace(FittedModel):
             raise ValueError(f"strategy must be 'atlas' or 'pairwise', not {strategy!r}.")
         settings = settings or RegistrationSettings()
         options = FitOptions.among(locals())
-        cohort = cohort_of(data, options, transform)
+        cohort = cohort_of(data, options, transform, fold=fold)
         with working(progress, cache_dir, distributed) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
@@ -141,7 +144,7 @@ class GeodesicSubspace(FittedModel):
         A model file holds no scan, so a loaded model needs its training scans again, with their preprocessing.
         """
         model = copy.copy(self)
-        model._references = cohort_of(data, self.fitted.options, transform or self._transform)
+        model._references = cohort_of(data, self.fitted.options, transform or self._transform, fold="all")
         return model
 
     def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:

@@ -17,6 +17,7 @@ from monai_geoaug.geometry.images import Image
 from monai_geoaug.io import Cohort, label_paths, list_items, stem, write_label
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import realised, scan_of
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, registering
 from monai_geoaug.registration.panel import Panel
@@ -40,6 +41,7 @@ def propagate_labels(
     data: Any,
     output: str | os.PathLike[str] | None = None,
     *,
+    fold: Fold = None,
     image_key: str = "image",
     label_key: str = "label",
     channel: int | None = None,
@@ -55,6 +57,7 @@ def propagate_labels(
         data: labelled and unlabelled scans, given as to ``fit``. A dataset's transform is not applied.
         output: the folder for the labels of scans that are files. Each is named after its scan and a hash of all that
             made it. One that is there already is kept, so a second call resumes. A scan in memory needs no folder.
+        fold: the fold of ``data`` to hold out, as for ``fit``. Its scans neither give labels nor get any.
         image_key: where a dictionary has its image.
         label_key: where it has its segmentation, if it has one.
         channel: which channel to compare; by default the first, or a colour picture's brightness.
@@ -75,8 +78,8 @@ def propagate_labels(
     """
     if max_sources < 1 or not 0 <= min_dice <= 1:
         raise ValueError(f"max_sources must be at least 1 and min_dice from 0 to 1, not {max_sources} and {min_dice}.")
-    items = list_items(data, image_key, label_key)
-    cohort = Cohort(items, image_key=image_key, label_key=label_key)
+    items = list_items(data, image_key, label_key, fold=fold)
+    cohort = Cohort(items, image_key=image_key, label_key=label_key, fold="all")
     known = [n for n, item in enumerate(items) if label_key in item][:max_sources]
     wanted = [n for n, item in enumerate(items) if label_key not in item]
     if not known:

@@ -13,6 +13,7 @@ from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.discovery import names_file
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import labelled, realised, scan_of
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import Model, Tie
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.report.planes import Layout, layout_of
@@ -29,7 +30,7 @@ class Case:
     layout: Layout
 
 
-def listed(data: Any, model: Model | None = None) -> list[dict[str, Any]]:
+def listed(data: Any, model: Model | None = None, fold: Fold = "all") -> list[dict[str, Any]]:
     """One scan, or any data that ``fit`` takes, with the keys that the model was fitted with renamed to the usual.
 
     Each entry has an ``image``, a ``label`` if that is a segmentation, and an ``id`` and ``group``, which may be None.
@@ -37,7 +38,7 @@ def listed(data: Any, model: Model | None = None) -> list[dict[str, Any]]:
     options = model.fitted.options if isinstance(model, FittedModel) else None
     image_key, label_key = (options.image_key, options.label_key) if options else ("image", "label")
     entries = []
-    for item in list_items([data] if isinstance(data, Mapping | Image) else data, image_key, label_key):
+    for item in list_items([data] if isinstance(data, Mapping | Image) else data, image_key, label_key, fold=fold):
         scan_id, group = (item.get(options.id_key), item.get(options.class_key)) if options else (None, None)
         label = {"label": item[label_key]} if _is_segmentation(item.get(label_key)) else {}
         entries.append({"image": item[image_key], **label, "id": scan_id, "group": group})

@@ -8,6 +8,7 @@ from monai.config import KeysCollection
 from torch import Tensor
 
 from monai_geoaug.geometry import images
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models.appearance import donors_of, lend
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike
@@ -27,6 +28,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         prob: how often a sample is deformed.
         unlabelled: the scans that lend their appearance, given as to ``fit``. They are held in memory, and any that
             were not in the fit are registered now. Their labels, if they have any, are not used.
+        fold: the fold of those to hold out, as for ``fit``.
         transform: their deterministic preprocessing, which should be the samples' own.
         image_key: the key that takes on their appearance, and where their dictionaries have the image. By default,
             the first bilinear key.
@@ -50,6 +52,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         prob: float = 0.1,
         *,
         unlabelled: Any,
+        fold: Fold = None,
         transform: Any = None,
         image_key: Hashable | None = None,
         appearance_prob: float = 0.3,
@@ -72,7 +75,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
             raise ValueError(f"image_key must be one of keys whose mode is 'bilinear', {bilinear}, not {image_key!r}.")
         self.appearance_prob, self.mask, self.rescale = appearance_prob, mask, rescale
         self._fitted = self.model
-        cohort = self._fitted.images_of(unlabelled, transform, str(self.image_key))
+        cohort = self._fitted.images_of(unlabelled, transform, str(self.image_key), fold=fold)
         self._donors = donors_of(self._fitted, cohort, self.device, progress)
 
     @property

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import SobolevMetric
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.kernels import full_precision
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.fitted import FittedModel
@@ -78,6 +79,7 @@ class MGAug(FittedModel):
         *,
         num_modes: int | Literal["auto"] = "auto",
         training: TrainingSettings | None = None,
+        fold: Fold = None,
         transform: Any = None,
         image_key: str = "image",
         label_key: str = "label",
@@ -110,7 +112,7 @@ class MGAug(FittedModel):
             raise TypeError(f"training must be a TrainingSettings, not {type(training).__name__}.")
         training, settings = training or TrainingSettings(), settings or cls.default_settings
         options = FitOptions.among(locals())
-        cohort = cohort_of(data, options, transform)
+        cohort = cohort_of(data, options, transform, fold=fold)
         with working(progress, cache_dir, distributed) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from monai_geoaug.io.splits import Fold
 from monai_geoaug.models.fitting import cohort_of
 from monai_geoaug.models.mgaug.joint.augmenter import Augmenter
 from monai_geoaug.models.mgaug.joint.samples import Sample, Task, samples_of
@@ -40,6 +41,7 @@ def train_jointly(
     scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
     loss: Callable[[Tensor, Tensor], Tensor] | None = None,
     settings: JointSettings | None = None,
+    fold: Fold = None,
     transform: Any = None,
     class_key: str | None = None,
     seed: int = 0,
@@ -58,6 +60,7 @@ def train_jointly(
         scheduler: stepped after each of those.
         loss: in place of the equation's. It gets the logits, and classes or (batch, classes, *spatial) shares.
         settings: the turns, the task's weight and the augmentation.
+        fold: the fold of ``data`` to hold out, as for ``fit``.
         transform: deterministic preprocessing, which leaves images as the network takes them, all of one shape.
         class_key: where a sample has the index of its class, if the model was not fitted with one.
         seed: of the batches and the draws.
@@ -71,7 +74,9 @@ def train_jointly(
     if task not in LOSSES:
         raise ValueError(f"task must be one of {sorted(LOSSES)}, not {task!r}.")
     steps, settings, criterion = whole("steps", steps, 1), settings or JointSettings(), loss or LOSSES[task]
-    cohort = cohort_of(data, replace(model.fitted.options, class_key=class_key or model.class_key), transform)
+    cohort = cohort_of(
+        data, replace(model.fitted.options, class_key=class_key or model.class_key), transform, fold=fold
+    )
     with registering():
         likelihoods = [Likelihood(atlas) for atlas in model.fitted.atlases]
         samples, scans = samples_of(model, cohort, task, likelihoods)
