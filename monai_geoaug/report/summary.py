@@ -93,7 +93,7 @@ def _facts(model: Model) -> Rows:
 
 def _displacements(model: FittedModel) -> Rows:
     """Measure seeded draws for the model's own scans, or for its templates if it holds none."""
-    fit, rng, folds = model.fitted, np.random.RandomState(0), FoldCount(warned=True)
+    fit, rng, folds = model.fitted, np.random.RandomState(0), FoldCount(warned={"shortened"})
     if len(model):
         ties = [model.member(n) for n in rng.permutation(np.concatenate(fit.targets))[:_DRAWS].tolist()]
     else:
