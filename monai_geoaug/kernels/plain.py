@@ -18,7 +18,11 @@ _SLAB_VOXELS = {"cpu": 1 << 18}
 _ACCELERATOR_SLAB_VOXELS = 1 << 23
 _NEWTON_STEPS, _RESCUE_STEPS = 60, 200
 _STALLED = 1e-4  # A squared miss, in cells.
-_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # Torch can do little with these but convert them.
+# Torch can do little with these but convert them, so they are moved about as signed integers with the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+LABEL_REACH = 3
+"""How many voxels ``"label"`` looks ahead and behind, to tell a thick structure from a thin one."""
 
 
 @contextlib.contextmanager
@@ -143,20 +147,23 @@ def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, T
     return state[:, 0], state[:, 1] * operators.to_cells
 
 
-def _neighbours(source: Source, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """The values at the 2^dims voxels around each point, first axis slowest, and the point's place among them."""
-    ends, fractions = [], []
+def _cells(source: Source, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Along each axis: the index of the lower of the two voxels around each point, and its place between them."""
+    lows, fractions = [], []
     for x, size in zip(points, source.values.shape[1:], strict=True):
         if source.padding == "reflection":
             x = size - 0.5 - ((x + 0.5).remainder(2 * size) - size).abs()
         x = x.nan_to_num().clamp(0, size - 1)
         low = x.detach().floor().clamp(max=max(size - 2, 0))
-        if source.mode == "nearest":
-            ends.append([(low + (x - low >= 0.5)).long()])
-        else:
-            ends.append([low.long(), low.long() + (size > 1)])
+        lows.append(low.long())
         fractions.append(x - low)
-    return [source.values[(slice(None), *corner)] for corner in itertools.product(*ends)], fractions
+    return lows, fractions
+
+
+def _corners(values: Tensor, lows: Sequence[Tensor]) -> list[Tensor]:
+    """The values at the 2^dims voxels around each point, first axis slowest."""
+    ends = [(low, low + (size > 1)) for low, size in zip(lows, values.shape[1:], strict=True)]
+    return [values[:, *corner] for corner in itertools.product(*ends)]
 
 
 def _blend(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
@@ -165,28 +172,80 @@ def _blend(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
     return corners[0]
 
 
-def _vote(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
-    weights = [math.prod(shares) for shares in itertools.product(*((1 - f, f) for f in fractions))]
-    stacked, stacked_weights = torch.stack(corners), torch.stack(weights)[:, None]  # type: ignore[arg-type]
-    support = torch.stack([((stacked == corner) * stacked_weights).sum(0) for corner in corners])
-    return stacked.gather(0, support.max(0, keepdim=True).indices)[0]
+def _nearest(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) -> Tensor:
+    return values[:, *(low + (fraction >= 0.5) for low, fraction in zip(lows, fractions, strict=True))]
+
+
+def _label(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) -> Tensor:
+    """The nearest voxel's class, unless it is outvoted at a boundary between two thick structures.
+
+    A vote alone gives smooth outlines but wears thin structures away, and the nearest voxel keeps every volume but
+    gives jagged outlines. A class is a voxel's whole vector of channels, so each result is a copy of one voxel.
+
+    With ``offset`` the point less its nearest voxel, ``step`` is ``sign(offset)`` along each axis where
+    ``2 * abs(offset) > max(abs(offset))``, and zero along the others. Let ``line(k)`` be the class at
+    ``nearest + k * step``, with indices clamped to the image. The result is ``line(1)`` if all of these hold, and
+    otherwise ``line(0)``:
+
+    - the corners of the point's cell that hold ``line(1)`` have more than half of the multilinear weight;
+    - ``line(k) == line(1)`` for ``k`` from 2 to ``LABEL_REACH``;
+    - ``line(-k) == line(0)`` for ``k`` from 1 to ``LABEL_REACH``.
+    """
+    places = torch.stack(list(fractions)).detach()
+    upper = places >= 0.5
+    distance = torch.where(upper, 1 - places, places)
+    nearest, step = torch.stack(list(lows)) + upper, torch.where(upper, -1, 1) * (2 * distance > distance.amax(0))
+
+    def line(k: int) -> Tensor:
+        return values[:, *(x.clamp(0, size - 1) for x, size in zip(nearest + k * step, values.shape[1:], strict=True))]
+
+    own, rival = line(0), line(1)
+    wins = _blend([(corner == rival).all(0).to(places.dtype) for corner in _corners(values, lows)], list(places)) > 0.5
+    for k in (*range(-LABEL_REACH, 0), *range(2, LABEL_REACH + 1)):
+        wins &= (line(k) == (own if k < 0 else rival)).all(0)
+    return torch.where(wins, rival, own)
+
+
+def _signed(values: Tensor) -> Tensor:
+    return values.view(_SIGNED[values.dtype]) if values.dtype in _SIGNED else values
+
+
+def blending_dtype(values: Tensor) -> torch.dtype:
+    """The floats in which ``values`` are interpolated. Float32 holds only the integers of up to 24 bits."""
+    wide = values.element_size() > 2 and values.dtype != torch.float32 and not values.is_mps
+    return torch.float64 if wide else torch.float32
+
+
+def rounded(floats: Tensor, exact: Tensor) -> Tensor:
+    """``floats`` as integers of the dtype of ``exact``, which saturate and never wrap around.
+
+    Where they are ``exact`` as nearly as a float can be, the result is ``exact``, so a flat region keeps all its bits.
+    """
+    if exact.dtype == torch.bool:
+        return floats > 0.5
+    limits, floats = torch.iinfo(exact.dtype), floats.round()
+    top = math.floor((limits.max + 1) * (1 - torch.finfo(floats.dtype).eps / 2))  # The last float that fits.
+    whole = floats.clamp(float(limits.min), float(top)).to(exact.dtype)
+    return torch.where(floats == exact.to(floats.dtype), _signed(exact), _signed(whole)).view(exact.dtype)
 
 
 def sample(source: Source, points: Tensor) -> Tensor:
     """Read ``source`` at (dims, ...) voxel coordinates. The result is (channels, ...), in the source's dtype."""
-    dtype = source.values.dtype
-    if dtype in _UNSIGNED:
-        return sample(source._replace(values=source.values.long()), points).to(dtype)
-    corners, fractions = _neighbours(source, points)
-    if source.mode == "bilinear":
-        exact = torch.promote_types(dtype, points.dtype)
-        values = _blend([corner.to(exact) for corner in corners], fractions)
-        values = (values if dtype.is_floating_point else values.round()).to(dtype)
+    dtype, stored, (lows, fractions) = source.values.dtype, _signed(source.values), _cells(source, points)
+    if source.mode != "bilinear":
+        values = (_nearest if source.mode == "nearest" else _label)(stored, lows, fractions)
+    elif dtype.is_floating_point:
+        floats = torch.promote_types(dtype, points.dtype)
+        values = _blend([corner.to(floats) for corner in _corners(stored, lows)], fractions).to(dtype)
     else:
-        values = corners[0] if source.mode == "nearest" else _vote(corners, fractions)
-    if isinstance(source.padding, str):
-        return values
-    return torch.where(inside(points, source.values.shape[1:]), values, values.new_full((), source.padding))
+        blended = _blend(
+            [corner.view(dtype).to(blending_dtype(stored)) for corner in _corners(stored, lows)], fractions
+        )
+        values = _signed(rounded(blended, _nearest(stored, lows, fractions).view(dtype)))
+    if not isinstance(source.padding, str):
+        fill = _signed(source.values.new_full((), source.padding))
+        values = torch.where(inside(points, stored.shape[1:]), values, fill)
+    return values.view(dtype) if dtype in _SIGNED else values
 
 
 def inside(points: Tensor, shape: Sequence[int]) -> Tensor:
@@ -197,8 +256,8 @@ def inside(points: Tensor, shape: Sequence[int]) -> Tensor:
 
 def slopes(values: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """The multilinear interpolant at ``points``, and its (channels, dims, ...) derivatives."""
-    corners, fractions = _neighbours(Source(values), points)
-    derivatives = []
+    lows, fractions = _cells(Source(values), points)
+    corners, derivatives = _corners(values, lows), []
     for axis, (x, size) in enumerate(zip(points, values.shape[1:], strict=True)):
         bit = 1 << (len(fractions) - 1 - axis)
         edges = [corners[n + bit] - corners[n] for n in range(len(corners)) if not n & bit]

@@ -40,7 +40,7 @@ def test_workers_that_start_together_leave_a_sound_cache(tmp_path, context):
 
 def test_a_truncated_cache_is_rebuilt(tmp_path):
     run(tmp_path, "here")
-    for path in (*tmp_path.rglob("gather.blend*.nbi"), *tmp_path.rglob("gather.pick*.nbc")):
+    for path in (*tmp_path.rglob("gather.blend*.nbi"), *tmp_path.rglob("picking.pick*.nbc")):
         path.write_bytes(path.read_bytes()[:40])
     assert run(tmp_path, "here") == "[7.0, 7.0, 7.0] 0\n"
 

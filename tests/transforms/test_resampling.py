@@ -38,11 +38,14 @@ def test_image_is_what_scipy_reads_at_the_same_places(scan, model):
     assert np.abs(out["image"][0].numpy() - expected)[kept].max() < 1e-3 * expected.max()
 
 
-def test_label_is_the_class_with_the_most_weight(scan, model):
+def test_label_is_the_nearest_class_or_the_one_with_the_most_weight(scan, model):
     out = with_ruler(model)(ruled(scan))
     kept, read = interior(out["ruler"], scan["image"]), np.nan_to_num(indices_read(out["ruler"], scan["image"]))
-    weights = [ndimage.map_coordinates((scan["label"][0].numpy() == n) * 1.0, read, order=1) for n in range(4)]
-    assert (np.argmax(weights, 0) != out["label"][0].numpy())[kept].sum() <= 2
+    label, found = scan["label"][0].numpy(), out["label"][0].numpy()
+    winner = np.argmax([ndimage.map_coordinates((label == n) * 1.0, read, order=1) for n in range(4)], 0)
+    nearest = ndimage.map_coordinates(label, read, order=0)
+    assert ((found != winner) & (found != nearest))[kept].sum() <= 2
+    assert (found != nearest)[kept].sum() > 20
 
 
 @pytest.mark.parametrize("mode", ["label", "nearest"])
@@ -79,10 +82,9 @@ def test_nested_masks_stay_nested(scan, model):
 
 def test_one_hot_labels_agree_with_the_label_map(scan):
     hot = like(scan["label"], torch.cat([values(scan["label"]) == n for n in range(4)]).float())
-    for mode, share in (("nearest", 1.0), ("label", 0.999)):
+    for mode in ("nearest", "label"):
         out = deform(["label", "seg"], mode=mode)({**scan, "seg": hot})
-        assert out["seg"].sum(0).max() == 1
-        assert (out["seg"].argmax(0) == out["label"][0]).float().mean() >= share
+        assert torch.equal(values(out["seg"]), torch.cat([values(out["label"]) == n for n in range(4)]).float())
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool], ids=str)

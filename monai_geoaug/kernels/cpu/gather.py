@@ -16,13 +16,12 @@ from monai_geoaug.kernels.cpu.jit import helper, instructions, kernel
 
 BORDER, REFLECTION, FILL = range(3)
 
-_BLOCK = 512
-_ROW = _BLOCK + 16  # Rows a power of two apart would compete for the same cache sets.
+BLOCK = 512
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 
 @instructions
-def _prefetch(typing: Any, image: Any, at: Any) -> Any:
+def prefetch(typing: Any, image: Any, at: Any) -> Any:
     """Ask for ``image[at]`` to be brought into the cache. It is a hint: ``at`` may lie beyond the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -35,6 +34,16 @@ def _prefetch(typing: Any, image: Any, at: Any) -> Any:
 
 
 @helper
+def within(x: np.float32, size: np.float32, padding: int) -> np.float32:
+    """A coordinate brought between the first and the last voxel of its axis. NaN becomes zero."""
+    if padding == REFLECTION:
+        turn = x + _HALF - (size + size) * np.floor((x + _HALF) / (size + size))
+        x = size - _HALF - abs(turn - size)
+    x = x if x > _ZERO else _ZERO
+    return x if x < size - _ONE else size - _ONE
+
+
+@helper
 def _place(
     points: np.ndarray, at: int, layout: np.ndarray, padding: int, cells: np.ndarray, fractions: np.ndarray
 ) -> None:
@@ -44,14 +53,9 @@ def _place(
     for axis in range(3 - len(points), 3):
         row, fraction = points[axis - 3 + len(points), at:], fractions[axis]
         size, stride = np.float32(layout[0, axis + 1]), np.uint32(layout[1, axis + 1])
-        last, last_cell = size - _ONE, max(size - _ONE - _ONE, _ZERO)
+        last_cell = max(size - _ONE - _ONE, _ZERO)
         for n in range(len(cells)):
-            x = row[n]
-            if padding == REFLECTION:
-                turn = x + _HALF - (size + size) * np.floor((x + _HALF) / (size + size))
-                x = size - _HALF - abs(turn - size)
-            x = x if x > _ZERO else _ZERO
-            x = x if x < last else last
+            x = within(row[n], size, padding)
             low = np.floor(x)
             low = low if low < last_cell else last_cell
             fraction[n] = x - low
@@ -75,12 +79,12 @@ def _corners(image: np.ndarray, at: np.uint64, steps: tuple) -> tuple:
 
 
 @helper
-def _lerp(low: float, high: float, fraction: float) -> float:
+def lerp(low: float, high: float, fraction: float) -> float:
     return low + fraction * (high - low)
 
 
 @helper
-def _pad(points: np.ndarray, at: int, layout: np.ndarray, fill: float, out: np.ndarray) -> None:
+def pad(points: np.ndarray, at: int, layout: np.ndarray, fill: float, out: np.ndarray) -> None:
     for axis in range(len(points)):
         row, edge = points[axis, at:], np.float32(layout[0, axis + 4 - len(points)]) - _HALF
         for n in range(len(out)):
@@ -90,7 +94,7 @@ def _pad(points: np.ndarray, at: int, layout: np.ndarray, fill: float, out: np.n
 @helper
 def _look_ahead(image: np.ndarray, steps: tuple, cell: np.uint64) -> None:
     """Reads that wander between rows defeat the processor's own prefetching, and a large scan then waits for memory."""
-    _prefetch(image, cell + steps[0] + steps[0] + steps[0])
+    prefetch(image, cell + steps[0] + steps[0] + steps[0])
 
 
 @helper
@@ -98,91 +102,13 @@ def _read_bilinear(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions
     x, y, z = fractions[0], fractions[1], fractions[2]
     for n in range(0 if steps[0] else len(out)):
         c = _corners(image, cells[n], steps)
-        out[n] = _lerp(_lerp(c[0], c[1], z[n]), _lerp(c[2], c[3], z[n]), y[n])
+        out[n] = lerp(lerp(c[0], c[1], z[n]), lerp(c[2], c[3], z[n]), y[n])
     for n in range(len(out) if steps[0] else 0):
         _look_ahead(image, steps, cells[n])
         c = _corners(image, cells[n], steps)
-        near = _lerp(_lerp(c[0], c[1], z[n]), _lerp(c[2], c[3], z[n]), y[n])
-        far = _lerp(_lerp(c[4], c[5], z[n]), _lerp(c[6], c[7], z[n]), y[n])
-        out[n] = _lerp(near, far, x[n])
-
-
-@helper
-def _read_nearest(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
-    x, y, z, stay = fractions[0], fractions[1], fractions[2], np.uint64(0)
-    for n in range(len(out)):
-        _look_ahead(image, steps, cells[n])
-        at = cells[n] + (steps[0] if x[n] >= _HALF else stay) + (steps[1] if y[n] >= _HALF else stay)
-        out[n] = image[at + (steps[2] if z[n] >= _HALF else stay)]
-
-
-@helper
-def _support(c: tuple, value: int, x: float, y: float, z: float) -> float:
-    """The interpolation weight of the corners that hold ``value``."""
-    w = _ONE - z
-    a = (w if c[0] == value else _ZERO) + (z if c[1] == value else _ZERO)
-    b = (w if c[2] == value else _ZERO) + (z if c[3] == value else _ZERO)
-    d = (w if c[4] == value else _ZERO) + (z if c[5] == value else _ZERO)
-    e = (w if c[6] == value else _ZERO) + (z if c[7] == value else _ZERO)
-    return _lerp(_lerp(a, b, y), _lerp(d, e, y), x)
-
-
-@helper
-def _better(c: tuple, value: int, x: float, y: float, z: float, best: tuple) -> tuple:
-    support = _support(c, value, x, y, z)
-    return (value, support) if support > best[1] else best
-
-
-@helper
-def _read_label(
-    image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray, scratch: tuple
-) -> None:
-    """Only points on a boundary need a vote. They are packed together, so that it is vectorised and has no branch."""
-    places, packed, shares = scratch
-    count = np.uint64(0)
-    for n in range(0 if steps[0] else len(out)):
-        c = _corners(image, cells[n], steps)
-        out[n], places[count] = c[0], n
-        count += np.uint64((c[0] ^ c[1]) | (c[0] ^ c[2]) | (c[0] ^ c[3]) != 0)
-    for n in range(len(out) if steps[0] else 0):
-        _look_ahead(image, steps, cells[n])
-        c = _corners(image, cells[n], steps)
-        out[n], places[count] = c[0], n
-        count += np.uint64(
-            (c[0] ^ c[1])
-            | (c[0] ^ c[2])
-            | (c[0] ^ c[3])
-            | (c[0] ^ c[4])
-            | (c[0] ^ c[5])
-            | (c[0] ^ c[6])
-            | (c[0] ^ c[7])
-            != 0
-        )
-    for m in range(np.int64(count)):
-        at = places[m]
-        c = _corners(image, cells[at], steps)
-        for corner in range(8):
-            packed[corner * _ROW + m] = c[corner]
-        for axis in range(3):
-            shares[axis * _ROW + m] = fractions[axis, at]
-    for m in range(np.int64(count)):
-        c = (
-            packed[m],
-            packed[_ROW + m],
-            packed[2 * _ROW + m],
-            packed[3 * _ROW + m],
-            packed[4 * _ROW + m],
-            packed[5 * _ROW + m],
-            packed[6 * _ROW + m],
-            packed[7 * _ROW + m],
-        )
-        x, y, z = shares[m], shares[_ROW + m], shares[2 * _ROW + m]
-        best = _better(c, c[1], x, y, z, (c[0], _support(c, c[0], x, y, z)))
-        best = _better(c, c[3], x, y, z, _better(c, c[2], x, y, z, best))
-        best = _better(c, c[5], x, y, z, _better(c, c[4], x, y, z, best))
-        packed[m] = _better(c, c[7], x, y, z, _better(c, c[6], x, y, z, best))[0]
-    for m in range(np.int64(count)):
-        out[places[m]] = packed[m]
+        near = lerp(lerp(c[0], c[1], z[n]), lerp(c[2], c[3], z[n]), y[n])
+        far = lerp(lerp(c[4], c[5], z[n]), lerp(c[6], c[7], z[n]), y[n])
+        out[n] = lerp(near, far, x[n])
 
 
 @kernel
@@ -190,51 +116,24 @@ def blend(
     image: np.ndarray, layout: np.ndarray, points: np.ndarray, padding: int, fill: np.ndarray, out: np.ndarray, to: int
 ) -> None:
     """Interpolate a floating-point image at (dims, n) ``points``, into the (channels, ...) ``out`` from ``to`` on."""
-    cells, fractions = np.empty(_BLOCK, np.uint64), np.zeros((3, _BLOCK), np.float32)
-    for at in range(0, points.shape[1], _BLOCK):
-        count = min(_BLOCK, points.shape[1] - at)
+    cells, fractions = np.empty(BLOCK, np.uint64), np.zeros((3, BLOCK), np.float32)
+    for at in range(0, points.shape[1], BLOCK):
+        count = min(BLOCK, points.shape[1] - at)
         _place(points, at, layout, padding, cells[:count], fractions)
         for channel in range(layout[0, 0]):
             values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
             _read_bilinear(values, _steps(layout), cells, fractions, part)
             if padding == FILL:
-                _pad(points, at, layout, fill[0], part)
-
-
-@kernel
-def pick(
-    image: np.ndarray,
-    layout: np.ndarray,
-    points: np.ndarray,
-    padding: int,
-    fill: np.ndarray,
-    out: np.ndarray,
-    to: int,
-    vote: bool,
-) -> None:
-    """As ``blend``, but copy the nearest value or the one with most weight. Any dtype comes viewed as integers."""
-    scratch = np.empty(_ROW, np.uint32), np.empty(8 * _ROW, image.dtype), np.empty(3 * _ROW, np.float32)
-    cells, fractions = np.empty(_BLOCK, np.uint64), np.zeros((3, _BLOCK), np.float32)
-    for at in range(0, points.shape[1], _BLOCK):
-        count = min(_BLOCK, points.shape[1] - at)
-        _place(points, at, layout, padding, cells[:count], fractions)
-        for channel in range(layout[0, 0]):
-            values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
-            if vote:
-                _read_label(values, _steps(layout), cells, fractions, part, scratch)
-            else:
-                _read_nearest(values, _steps(layout), cells, fractions, part)
-            if padding == FILL:
-                _pad(points, at, layout, fill[0], part)
+                pad(points, at, layout, fill[0], part)
 
 
 @kernel
 def slopes(image: np.ndarray, layout: np.ndarray, points: np.ndarray, out: np.ndarray, derivatives: np.ndarray) -> None:
     """As ``plain.slopes``, into (channels, n) values and (channels, 3, n) derivatives."""
-    cells, fractions = np.empty(_BLOCK, np.uint64), np.zeros((3, _BLOCK), np.float32)
+    cells, fractions = np.empty(BLOCK, np.uint64), np.zeros((3, BLOCK), np.float32)
     x, y, z, steps = fractions[0], fractions[1], fractions[2], _steps(layout)
-    for at in range(0, points.shape[1], _BLOCK):
-        count = min(_BLOCK, points.shape[1] - at)
+    for at in range(0, points.shape[1], BLOCK):
+        count = min(BLOCK, points.shape[1] - at)
         _place(points, at, layout, BORDER, cells[:count], fractions)
         for channel in range(layout[0, 0]):
             values, slope = image[channel * layout[1, 0] :], derivatives[channel]
@@ -243,10 +142,10 @@ def slopes(image: np.ndarray, layout: np.ndarray, points: np.ndarray, out: np.nd
                 c = _corners(values, cells[n], steps)
                 e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
                 r0, r1, r2, r3 = c[0] + z[n] * e0, c[2] + z[n] * e1, c[4] + z[n] * e2, c[6] + z[n] * e3
-                near, far = _lerp(r0, r1, y[n]), _lerp(r2, r3, y[n])
-                part[n], dx[n] = _lerp(near, far, x[n]), far - near
-                dy[n] = _lerp(r1 - r0, r3 - r2, x[n])
-                dz[n] = _lerp(_lerp(e0, e1, y[n]), _lerp(e2, e3, y[n]), x[n])
+                near, far = lerp(r0, r1, y[n]), lerp(r2, r3, y[n])
+                part[n], dx[n] = lerp(near, far, x[n]), far - near
+                dy[n] = lerp(r1 - r0, r3 - r2, x[n])
+                dz[n] = lerp(lerp(e0, e1, y[n]), lerp(e2, e3, y[n]), x[n])
             for axis in range(3 - len(points), 3):
                 row, part = points[axis - 3 + len(points), at:], slope[axis, at:]
                 last = np.float32(layout[0, axis + 1] - 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.kernels import plain
-from monai_geoaug.kernels.cpu import gather
+from monai_geoaug.kernels.cpu import gather, picking
 from monai_geoaug.kernels.cpu.arrays import flat
 from monai_geoaug.kernels.types import Padding, Source
 
@@ -33,7 +33,7 @@ def storage(values: Tensor) -> tuple[np.ndarray, np.ndarray]:
 def _readable(values: Tensor, blended: bool) -> Tensor:
     if not blended:
         return values.detach().view(_SAME_WIDTH[values.element_size()])
-    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+    return values.to(plain.blending_dtype(values))
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,12 +53,17 @@ class Reader:
         # numpy asks for huge pages, which makes the first write to a large output much cheaper than torch's.
         self._out = np.empty((self._layout[0, 0], math.prod(shape)), self._image.dtype)
         self._arguments = *_padding(source.padding, self._dtype, self._blended), self._out
+        # No float holds every integer of 64 bits.
+        too_wide = self._blended and self._dtype in (torch.int64, torch.uint64)
+        self._exact = Reader(source._replace(mode="nearest"), shape) if too_wide else None
 
     def read(self, points: np.ndarray, to: int) -> None:
+        if self._exact:
+            self._exact.read(points, to)
         if self._blended:
             gather.blend(self._image, self._layout, points, *self._arguments, to)
         else:
-            gather.pick(self._image, self._layout, points, *self._arguments, to, self._vote)
+            picking.pick(self._image, self._layout, points, *self._arguments, to, self._vote)
 
     def result(self) -> Tensor:
         out = torch.from_numpy(self._out.reshape(len(self._out), *self._shape))
@@ -66,6 +71,8 @@ class Reader:
             return out
         if not self._blended:
             return out.view(self._dtype)
+        if self._exact:
+            return plain.rounded(out, self._exact.result())
         return (out if self._dtype.is_floating_point else out.round_()).to(self._dtype)
 
 
