@@ -1,7 +1,8 @@
 """The labelled scans whose labels are carried to others, and which of their registrations to believe."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
 from monai_geoaug.io.scan import label_beside, realised
 from monai_geoaug.kernels import Source
+from monai_geoaug.registration import lesions
 from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.correction import Correction
 from monai_geoaug.registration.guide import dice
@@ -22,7 +24,6 @@ from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, pull_between
 from monai_geoaug.registration.volume import Subject, Volume
 from monai_geoaug.registration.voting import Tally, Voter, agreement, vote
-from monai_geoaug.registration.work import digest
 
 # Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
 _LEAST_SHARE = 0.8  # Of the typical agreement.
@@ -53,21 +54,29 @@ class Panel:
         labels: Sequence[Any],
         prepare: Callable[..., Subject],
         settings: RegistrationSettings,
+        lesion_labels: Collection[int] = (),
+        ignore_label: int | None = None,
     ) -> Panel:
-        """``labels`` are the scans' segmentations as the user gave them. A scan that is repeated counts once."""
+        """``labels`` are the scans' segmentations as the user gave them."""
         names = [f"the label of {scan.name}" for scan in scans]
         given = zip(scans, labels, names, strict=True)
         arrays, grids = zip(*(label_beside(scan, realised(own, name), name) for scan, own, name in given), strict=True)
         palette, indices = numbered(arrays, names)
-        sources = {}
-        for scan, classes, grid, name in zip(scans, indices, grids, names, strict=True):
+        sources = []
+        for scan, array, classes, grid, name in zip(scans, arrays, indices, grids, names, strict=True):
             check_same_dims(scans[0], scan)
-            if not classes.any():
-                raise ValueError(f"There is only background in {name}. Pass that scan as unlabelled, or leave it out.")
-            subject = prepare(replace(scan, label=None))
-            source = subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)
-            sources[digest(source)] = source
-        return cls(list(sources.values()), palette, settings)
+            lesion = lesions.voxels_of(array, lesion_labels)
+            ignored = lesions.voxels_of(array, () if ignore_label is None else [ignore_label])
+            classes = lesions.abstaining(classes, grid, lesion, ignored)
+            if classes.max() <= 0:
+                raise ValueError(
+                    f"There is only background in {name}, apart from lesions and the ignore label. Pass that scan as "
+                    "unlabelled, or leave it out."
+                )
+            mask = torch.from_numpy(lesion).int() if lesion.any() else None
+            subject = replace(prepare(replace(scan, label=mask, label_grid=grid), lesion_labels=[1]), label=None)
+            sources.append((subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)))
+        return cls(sources, palette, settings)
 
     def _registered(self, scan: Subject) -> list[tuple[float, Voter]]:
         """Each source with its agreement, unless it had to be stretched beyond belief."""
@@ -89,8 +98,7 @@ class Panel:
         A lone source is only registered to some ``unlabelled`` scans, and teaches no correction.
         """
         if len(self.sources) == 1:
-            tried = map(self._registered, itertools.islice(unlabelled, _TRIED_UNLABELLED))
-            return Lesson(_typical(tried), Correction({}))
+            return self._rehearse_alone(itertools.islice(unlabelled, _TRIED_UNLABELLED), checked=min_dice > 0)
         trials, pairs = [], []
 
         def examples() -> Iterator[tuple[Subject, Tally, Tensor]]:
@@ -98,7 +106,7 @@ class Panel:
                 trials.append(replace(self, sources=[*self.sources[:n], *self.sources[n + 1 :]])._registered(scan))
                 if voters := _believed(trials[-1], 0.0):
                     truth, certain = _truth(label, scan.grid)
-                    seen = torch.stack([one.subject.image.onto(scan.grid, one.pull)[1] for one in voters]).any(0)
+                    seen = torch.stack([_knows(voter, scan.grid) for voter in voters]).any(0) & (truth >= 0)
                     tally = vote(scan, voters)
                     pairs.append(torch.stack([truth, tally.classes[0]])[:, seen])
                     yield scan, tally, truth.masked_fill(~(seen & certain), -1)
@@ -109,18 +117,42 @@ class Panel:
         if poor := self._poor_classes(torch.cat(pairs, 1), 2 * len(pairs) * _LEAST_TRIED_VOXELS, min_dice):
             raise ValueError(
                 f"These label values do not carry over from one labelled scan to another: {', '.join(poor)}. Lesions "
-                "never do, nor does what is labelled in only some scans, and either would teach wrong labels. Train "
-                "on the labelled scans alone, or lower min_dice."
+                "never do, nor does what is labelled in only some scans, and either would teach wrong labels. Name "
+                "them in lesion_labels, train on the labelled scans alone, or lower min_dice."
             )
         return Lesson(_typical(trials), correction)
+
+    def _rehearse_alone(self, unlabelled: Iterable[Subject], *, checked: bool) -> Lesson:
+        """With no other label to go by, a lesion is a class that stands out here and that most scans do not show."""
+        trials, faded = [], defaultdict(list)
+        for scan in unlabelled:
+            trials.append(self._registered(scan))
+            for voter in _believed(trials[-1], 1.0) if checked else ():
+                for number, gone in lesions.faded(scan, voter).items():
+                    faded[number].append(gone)
+        if lacking := [str(self._values[n]) for n, gone in sorted(faded.items()) if np.mean(gone) > 0.5]:
+            raise ValueError(
+                f"These label values stand out in the labelled scan, but not in the others: {', '.join(lacking)}. If "
+                "they are lesions, name them in lesion_labels. If every scan has them, pass min_dice=0."
+            )
+        return Lesson(_typical(trials), Correction({}))
+
+    @property
+    def _values(self) -> list[Any]:
+        """Each class as the user's labels hold it."""
+        return self.palette.T.tolist() if len(self.palette) > 1 else self.palette[0].tolist()
 
     def _poor_classes(self, both: Tensor, least_voxels: int, min_dice: float) -> list[str]:
         """Described, the classes on which two rows of labels disagree."""
         sizes = both.flatten().bincount(minlength=self.palette.shape[1])
         overlaps = dice(both[0], both[1], torch.arange(len(sizes)).to(both))
-        values = self.palette.T.tolist() if len(self.palette) > 1 else self.palette[0].tolist()
         poor = ((sizes >= least_voxels) & (overlaps < min_dice)).nonzero()[:, 0].tolist()
-        return [f"{values[n]} (Dice {overlaps[n]:.2f})" for n in poor if n]
+        return [f"{self._values[n]} (Dice {overlaps[n]:.2f})" for n in poor if n]
+
+
+def _knows(voter: Voter, grid: Grid) -> Tensor:
+    """Where on a grid the voter has the anatomy in view, and does not abstain."""
+    return voter.subject.image.onto(grid, voter.pull)[1] & (voter.label.onto(grid, voter.pull, "nearest")[0][0] >= 0)
 
 
 def _truth(label: Volume, grid: Grid) -> tuple[Tensor, Tensor]:

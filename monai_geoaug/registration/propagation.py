@@ -1,8 +1,11 @@
 """Carry a few scans' labels over to the unlabelled scans of their cohort, so that a network can train on all."""
 
 import functools
+import itertools
+import numbers
 import os
 import warnings
+from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,14 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from monai.utils import ensure_tuple
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.io import Cohort, label_paths, list_items, stem, write_label
+from monai_geoaug.io import Cohort, Scan, discovery, label_paths, list_items, stem, write_label
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import realised, scan_of
 from monai_geoaug.io.splits import Fold
+from monai_geoaug.registration.label_folder import LabelFolder
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, registering
 from monai_geoaug.registration.panel import Panel
@@ -37,6 +42,25 @@ def _beside(values: np.ndarray, image: Image) -> Any:
     return MetaTensor(torch.from_numpy(values), image.affine.clone(), {"space": image.meta.get("space", "RAS")})
 
 
+def _distinct(cohort: Cohort, rows: Iterable[int]) -> Iterator[tuple[int, Scan]]:
+    """These scans with their rows, without repeats: a list is often repeated to weigh it in training."""
+    seen = set()
+    for row in rows:
+        scan = cohort[row]
+        if (key := digest(scan.image, scan.grid, scan.label, scan.label_grid)) not in seen:
+            seen.add(key)
+            yield row, scan
+
+
+def _lesions(lesion_labels: Collection[int] | int | None, ignore_label: int | None) -> list[int]:
+    given = lesion_labels if isinstance(lesion_labels, Collection) else ensure_tuple(lesion_labels or ())
+    if not all(isinstance(value, numbers.Integral) and value != 0 for value in given):
+        raise ValueError(f"lesion_labels must be whole label values other than 0, not {lesion_labels!r}.")
+    if not isinstance(ignore_label, numbers.Integral | None) or ignore_label in (0, *given):
+        raise ValueError(f"ignore_label must be one whole label value, neither 0 nor a lesion's, not {ignore_label!r}.")
+    return sorted(map(int, given))
+
+
 def propagate_labels(
     data: Any,
     output: str | os.PathLike[str] | None = None,
@@ -45,6 +69,8 @@ def propagate_labels(
     image_key: str = "image",
     label_key: str = "label",
     channel: int | None = None,
+    lesion_labels: Collection[int] | int | None = None,
+    ignore_label: int | None = None,
     max_sources: int = 8,
     min_dice: float = 0.3,
     settings: RegistrationSettings | None = None,
@@ -56,14 +82,19 @@ def propagate_labels(
     Args:
         data: labelled and unlabelled scans, given as to ``fit``. A dataset's transform is not applied.
         output: the folder for the labels of scans that are files. Each is named after its scan and a hash of all that
-            made it. One that is there already is kept, so a second call resumes. A scan in memory needs no folder.
+            made it. A second call resumes, and returns a label that was corrected by hand whatever else has changed.
+            A scan in memory needs no folder.
         fold: the fold of ``data`` to hold out, as for ``fit``. Its scans neither give labels nor get any.
         image_key: where a dictionary has its image.
         label_key: where it has its segmentation, if it has one.
         channel: which channel to compare; by default the first, or a colour picture's brightness.
-        max_sources: how many of the labelled scans, from the first on, are registered to each of the others.
+        lesion_labels: label values that are not carried to other patients. Their voxels are not compared and do not
+            vote. Where no other labelled scan shows what lies there, the class around the lesion fills in.
+        ignore_label: the value of voxels that nobody annotated; by default the one in nnU-Net's ``dataset.json``. They
+            do not vote, and a result has this value only where every labelled scan has.
+        max_sources: how many different labelled scans, from the first on, are registered to each of the others.
         min_dice: raise if a class carries over between the labelled scans with less overlap than this, as lesions do.
-            That takes two labelled scans: a lone one's classes are all taken for anatomy.
+            With one labelled scan, raise if a class stands out there and not in the others. Zero checks nothing.
         settings: the similarity, the metric and the effort of registration.
         device: where to compute.
         progress: show a progress bar.
@@ -78,9 +109,11 @@ def propagate_labels(
     """
     if max_sources < 1 or not 0 <= min_dice <= 1:
         raise ValueError(f"max_sources must be at least 1 and min_dice from 0 to 1, not {max_sources} and {min_dice}.")
+    ignore_label = discovery.ignore_label(data) if ignore_label is None else ignore_label
+    lesions = _lesions(lesion_labels, ignore_label)
     items = list_items(data, image_key, label_key, fold=fold)
     cohort = Cohort(items, image_key=image_key, label_key=label_key, fold="all")
-    known = [n for n, item in enumerate(items) if label_key in item][:max_sources]
+    known = [n for n, item in enumerate(items) if label_key in item]
     wanted = [n for n, item in enumerate(items) if label_key not in item]
     if not known:
         raise ValueError(f"No scan has a {label_key!r}. Pass the labelled and the unlabelled scans together.")
@@ -92,9 +125,17 @@ def propagate_labels(
     if (folder := Path(output or "").expanduser()).is_file():
         raise NotADirectoryError(f"{output} is a file. Pass a folder as output.")
     with registering():
-        scans, labels = [cohort[n] for n in known], [items[n][label_key] for n in known]
-        prepare = functools.partial(subject_of, channel=channel, device=device)
-        panel, examples = Panel.of(scans, labels, prepare, settings or SETTINGS), paths_in(labels[0])
+        rows, scans = zip(*itertools.islice(_distinct(cohort, known), max_sources), strict=True)
+        labels, prepare = (
+            [items[n][label_key] for n in rows],
+            functools.partial(subject_of, channel=channel, device=device),
+        )
+        panel, examples = (
+            Panel.of(scans, labels, prepare, settings or SETTINGS, lesions, ignore_label),
+            paths_in(labels[0]),
+        )
+        inputs = [path for item in items for key in (image_key, label_key) for path in paths_in(item.get(key))]
+        outputs = functools.cache(lambda: LabelFolder(folder, inputs))
         recipe = digest(metadata.version("monai-geoaug"), panel, float(min_dice))
 
         def read(index: int) -> tuple[Subject, Image]:
@@ -112,12 +153,14 @@ def propagate_labels(
             subject, image = read(index)
             if not (paths_in(items[index][image_key]) and isinstance(image, MetaTensor)):
                 return label_for(subject, image)
-            key = digest(recipe, subject, tuple(image.shape), image.affine)
-            paths = label_paths(folder / f"{stem(cohort.name(index))}-{key[:10]}", examples, image)
-            if not all(path.exists() for path in paths):
+            source = cohort.name(index)
+            base = f"{stem(source)}-{digest(recipe, subject, tuple(image.shape), image.affine)[:10]}"
+            corrected = outputs().corrected(source, image)
+            paths = corrected or label_paths(folder / base, examples, image)
+            if not (corrected or all(path.exists() for path in paths)):
                 if (label := label_for(subject, image)) is None:
                     return None
-                write_label(label, examples, paths)
+                outputs().add(base, paths, source, image, lambda drafts: write_label(label, examples, drafts))
             return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
 
         found = {n: label_of(n) for n in tqdm(wanted, "Propagating labels", unit="scan", disable=not progress)}

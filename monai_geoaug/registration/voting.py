@@ -23,11 +23,15 @@ _FLAT = 0.02  # Local variance below this share of the whole image's is not ampl
 _NOISE, _POWER = 0.01, 2.5  # A vote weighs (distance + noise) ** -power.
 _STEP_WEIGHT = 0.7  # What is left of a vote from one voxel away.
 _OUT_OF_VIEW = 1e-3
+_BEYOND = 0.1  # How far past its faces a label still tells whether a region is annotated, as a share of its size.
 _TILE = {2: 256, 3: 56}
 
 
 class Voter(NamedTuple):
-    """A labelled scan, its classes numbered from a background of 0, and the map from another scan's world to its."""
+    """A labelled scan, its classes numbered from a background of 0, and the map from another scan's world to its.
+
+    A negative class, ``~guess``, has no vote. The guess stands only where no other voter knows better.
+    """
 
     subject: Subject
     label: Volume
@@ -75,12 +79,26 @@ def _shares(voter: Voter, grid: Grid) -> tuple[Tensor, Tensor]:
     last = points.new_tensor(label.shape) - 1
     low, high = (ends.clamp(min=0).minimum(last) for ends in torch.aminmax(points.flatten(1), dim=1))
     part = box_of(label, low.floor().long(), high.ceil().long() + 1)
-    classes = torch.cat([part.flatten(), part.new_zeros(1)]).bincount().nonzero()[:, 0]
+    classes = torch.cat([part.flatten().clamp(min=0), part.new_zeros(1)]).bincount().nonzero()[:, 0]
     column, in_view = (-1, *[1] * grid.dims), kernels.inside(points, label.shape)
     shares = kernels.sample(Source((part == classes.view(column)).float()), points - low.floor().view(column))
     shares *= in_view
     shares[0] += _OUT_OF_VIEW * ~in_view
     return classes, shares
+
+
+def _with_guesses(votes: Tensor, voters: Sequence[Voter], grid: Grid) -> Tensor:
+    """(classes, *shape) votes, with the commonest guess wherever there is one and nobody knows the class."""
+    guesses, known = torch.zeros_like(votes), torch.zeros_like(votes[0], dtype=torch.bool)
+    for voter in voters:
+        points, shape = voter.label.locate(grid, voter.pull), np.array(voter.label.grid.shape)
+        margin = kernels.upload(_BEYOND * shape, points).view(-1, *[1] * grid.dims)
+        near = kernels.inside(points + margin, ((1 + 2 * _BEYOND) * shape).tolist())
+        classes = kernels.sample(Source(voter.label.values, "nearest"), points).long()
+        known |= near & (classes[0] >= 0)
+        guesses.scatter_add_(0, (~classes).clamp(min=0), (near & (classes < 0)).float())
+    count, commonest = guesses.max(0, keepdim=True)
+    return torch.where(known | (count == 0), votes, guesses.zero_().scatter_(0, commonest, 1))
 
 
 def _steps(grid: Grid) -> list[tuple[np.ndarray, float]]:
@@ -110,7 +128,8 @@ def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:
     own, framed = _standardised(scan.onto(grid)[0], grid), grid.window([-1] * grid.dims, np.add(grid.shape, 2))
     seen = [_standardised(images.sharpened(v.subject.onto(framed, v.pull)[0][None])[0], framed) for v in voters]
     windows, steps = [_windows(grid, sigma, own) for sigma in (_PATCH, _SURROUNDINGS)], _steps(grid)
-    count = 1 + max(int(voter.label.values.max()) for voter in voters)
+    lows, highs = zip(*(map(int, voter.label.values.aminmax()) for voter in voters), strict=True)
+    count = 1 + max(*highs, ~min(lows))
     tally = Tally(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
     tally.shares[0] = 1
     for start, stop in _tiles(grid.shape):
@@ -134,6 +153,8 @@ def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:
                     distance.log_().mul_(-_POWER).exp_(), box_of(shares, step + 1, step + 1 + size), value=weight
                 )
             votes.index_add_(0, classes, cast)
+        if min(lows) < 0:
+            votes = _with_guesses(votes, voters, grid.window(start, size))
         votes /= votes.sum(0)
         for rank in range(2):
             share, winner = votes.max(0, keepdim=True)

@@ -65,7 +65,7 @@ def test_voting_beats_registration_alone_on_real_scans(real_files, load, tmp_pat
 def test_a_second_call_keeps_the_files_and_new_labels_make_new_ones(files_2d, tmp_path, monkeypatch):
     first = carried(files_2d[:2], files_2d[3:5], tmp_path)
     other = carried([files_2d[0], files_2d[2]], files_2d[3:5], tmp_path)
-    assert len({item["label"] for item in first + other}) == len(os.listdir(tmp_path)) == 4
+    assert len({item["label"] for item in first + other}) == len(list(tmp_path.glob("*.nii*"))) == 4
     monkeypatch.setattr(panel, "pull_between", None)
     assert carried(files_2d[:2], files_2d[3:5], tmp_path) == first
     assert carried(files_2d[:3], files_2d[4:5], tmp_path, max_sources=2) == first[1:]
@@ -234,8 +234,8 @@ def test_a_file_for_each_mask_gives_a_file_for_each_mask(files_2d, load, tmp_pat
 
 
 def test_a_repeated_scan_counts_once(pictures):
-    once, twice = (carried(pictures[:2] * n, pictures[2:3])[0]["label"] for n in (1, 2))
-    assert torch.equal(once, twice)
+    once = carried(pictures[:2], pictures[2:3])[0]["label"]
+    assert torch.equal(carried([*pictures[:1] * 3, pictures[1]], pictures[2:3], max_sources=2)[0]["label"], once)
 
 
 def test_labels_on_a_coarser_grid_teach_no_shift(pictures):
