@@ -52,6 +52,7 @@ class Atlas:
 
     def align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensors:
         """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
+        scans = [scan.trimmed() for scan in scans]
         found = self._align(scans, poses) if poses is None else self._align(self.as_seen(scans, poses), poses)
         for n, scan in enumerate(scans):
             # A brain without its skull would be stretched to the template's scalp.
@@ -78,6 +79,7 @@ class Atlas:
 
     def as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
         """The scans as they are compared with the template: without their background, if they were stripped."""
+        scans = [scan.trimmed() for scan in scans]
         return [
             scan.stripped() if self._is_stripped(scan, pose) else scan for scan, pose in zip(scans, poses, strict=True)
         ]

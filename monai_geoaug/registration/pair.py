@@ -69,6 +69,7 @@ def check_same_dims(*scans: Scan) -> None:
 
 def pull_between(source: Subject, still: Subject, settings: RegistrationSettings) -> LatticeMap:
     """From the world of ``still`` to the same anatomy in that of ``source``."""
+    source, still = source.trimmed(), still.trimmed()
     (pose,) = align(still, [source], settings.similarity)
     box = still.anatomy.squared()
     spacing = np.maximum(box.spacing, box.size / _MOST_VOXELS)

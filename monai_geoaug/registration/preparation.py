@@ -1,14 +1,14 @@
 """From a scan as it comes to what is registered of it."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from monai_geoaug.io import Scan
+from monai_geoaug.registration.padding import continued, dilated, equal, field_of_view, is_drawing, margins, sampled
 from monai_geoaug.registration.volume import Subject, Volume
 
 _SAMPLES = 50_000
@@ -17,66 +17,69 @@ _LEAST_BACKGROUND = 0.02
 _LESION_MARGIN = 2  # Voxels.
 
 
-def _spread(mask: Tensor, combine: Callable[..., Tensor], forward: bool) -> Tensor:
-    """Combine each voxel with its neighbour on one side, along every axis in turn."""
-    for axis, size in enumerate(mask.shape):
-        grown = mask.clone()
-        combine(grown.narrow(axis, int(forward), size - 1), mask.narrow(axis, int(not forward), size - 1))
-        mask = grown
-    return mask
-
-
-def _dilated(mask: Tensor, voxels: int) -> Tensor:
-    for forward in (True, False) * voxels:
-        mask = _spread(mask, Tensor.logical_or_, forward)
-    return mask
-
-
-def _background(image: Tensor) -> Tensor | None:
-    """Where a scan holds the one exact value of most of its corners, as masking and padding leave it."""
-    corners = torch.stack([image[corner] for corner in itertools.product((0, -1), repeat=image.ndim)])
-    value = corners.mode().values
-    if (corners == value).sum() * 2 < len(corners):
+def _background(image: np.ndarray, padding: np.ndarray) -> np.ndarray | None:
+    """Where a scan holds the one exact value of most of its corners, or of its view's rim, as masking leaves it."""
+    if padding.any():
+        rim = image[dilated(padding) & ~padding]
+    else:
+        rim = np.array([image[corner] for corner in itertools.product((0, -1), repeat=image.ndim)])
+    values, counts = np.unique(rim, return_counts=True)
+    value = float(values[counts.argmax()])
+    if equal(rim, value).mean() < 0.5:
         return None
     # An opening leaves out tissue that merely happens to have this value.
-    mask = _spread(_spread(image == value, Tensor.logical_and_, True), Tensor.logical_or_, False)
-    return mask if mask.count_nonzero() > _LEAST_BACKGROUND * mask.numel() else None
+    blank = equal(image, value) & ~padding
+    mask = dilated(~dilated(~(blank | padding)), 2) & blank
+    return mask if _LEAST_BACKGROUND * mask.size < mask.sum() < (~padding).sum() else None
 
 
-def _is_flat(image: Tensor, outside: Tensor) -> bool:
-    """Whether an image has at most one value, apart from ``outside``."""
-    return bool(image.masked_fill(outside, -torch.inf).max() <= image.masked_fill(outside, torch.inf).min())
-
-
-def _normalised(image: Tensor, background: Tensor | None) -> Tensor:
-    """Intensities on [0, 1], whatever their scale, with the rare extremes clipped."""
-    flat = image.flatten()
-    low, high = np.quantile(flat[:: (len(flat) // _SAMPLES) | 1].cpu().numpy(), [_TAIL, 1 - _TAIL])
+def _scaled(image: np.ndarray, measured: np.ndarray, *, from_zero: bool = False) -> np.ndarray:
+    """Intensities on [0, 1], whatever the scale of the ``measured`` ones, with the rare extremes clipped."""
+    low, high = np.quantile(sampled(measured, _SAMPLES), [_TAIL, 1 - _TAIL]).tolist()
     if high <= low:
-        low, high = flat.min().item(), flat.max().item()
-    image = (image - low).div_((high - low) or 1.0).clamp_(0, 1)
-    # Normalising only the non-zero voxels, or padding a CT with zeros, leaves the background grey.
-    return image if background is None else image.masked_fill_(background & (image < 1), 0)
+        low, high = float(measured.min()), float(measured.max())
+    low = min(low, 0) if from_zero else low
+    return (image.clip(low, high) - low) / ((high - low) or 1.0)
+
+
+def _normalised(image: np.ndarray, padding: np.ndarray, background: np.ndarray | None) -> np.ndarray:
+    """The value of a background is a program's choice, so it sets no scale, and becomes black."""
+    if background is None or is_drawing(tissue := image[~(padding | background)]):
+        return _scaled(image, image[~padding])
+    result = _scaled(image, tissue, from_zero=True)
+    # Unless the anatomy fades into it, as ink does into a white page.
+    above = (image[background][0] - tissue.max()) / np.ptp(tissue)
+    result[background] = (
+        -0.1 < above < 0.5 and image[dilated(background) & ~(background | padding)].mean() > tissue.mean()
+    )
+    return result
 
 
 def subject_of(
     scan: Scan, channel: int | None = None, device: Any = None, lesion_labels: Collection[int] = ()
 ) -> Subject:
-    """One channel of a scan, with its labels. Lesions are no class of those, and are not to be compared."""
-    values = scan.channel(channel).to(device)
-    background = _background(values)
-    image, label, excluded = Volume(_normalised(values, background)[None], scan.grid), None, None
+    """One channel of a scan, with its labels. Lesions are no class of those, and like padding are not compared."""
+    values = scan.channel(channel).numpy()
+    box, padding = field_of_view(values)
+    border = margins(box, values.shape)
+    values, background = values[box], _background(values[box], padding)
+    image = np.pad(continued(_normalised(values, padding, background), padding), border, "edge")
+    excluded, label = np.pad(padding, border, constant_values=True), None
     if scan.label is not None and scan.label_grid is not None:
-        label = Volume(scan.label.to(device)[None], scan.label_grid)
+        label = Volume(scan.label[None], scan.label_grid)
     if label and lesion_labels:
         lesion = torch.isin(label.values, label.values.new_tensor(list(lesion_labels)))
         covered, in_view = Volume(lesion, label.grid).onto(scan.grid, mode="nearest")
-        label, excluded = Volume(label.values * ~lesion, label.grid), _dilated(covered[0] & in_view, _LESION_MARGIN)
+        label = Volume(label.values * ~lesion, label.grid)
+        excluded |= dilated((covered[0] & in_view).numpy(), _LESION_MARGIN)
 
-    def beyond(mask: Tensor | None) -> Volume | None:
-        return None if mask is None else Volume((~mask)[None].float(), scan.grid)
+    def volume(array: np.ndarray) -> Volume:
+        return Volume(torch.from_numpy(array)[None].to(device, torch.float32), scan.grid)
 
+    unmasked = None
     # A stroke on a blank page, or a solid shape, has nothing but its outline.
-    if background is None or scan.grid.dims == 2 or _is_flat(values, outside := _dilated(background, 1)):
-        return Subject(image, beyond(excluded), label)
-    return Subject(image, beyond(excluded), label, beyond(outside | (False if excluded is None else excluded)))
+    if background is not None and scan.grid.dims == 3:
+        outside = dilated(background) | padding
+        if not outside.all() and np.ptp(values[~outside]):
+            unmasked = volume(~(np.pad(outside, border) | excluded))
+    return Subject(volume(image), volume(~excluded) if excluded.any() else None, label and label.to(device), unmasked)

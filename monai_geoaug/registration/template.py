@@ -24,12 +24,16 @@ _POOR_REFERENCE = 0.4
 
 def miniature(scan: Subject) -> Subject:
     """A scan with no more detail than a template can hold, and without labels."""
-    return _uncached(Subject(scan.image.shrunk(scan.anatomy.size / _MOST_VOXELS[scan.grid.dims])))
+    scan = scan.trimmed()
+    spacing = scan.anatomy.size / _MOST_VOXELS[scan.grid.dims]
+    return _uncached(Subject(scan.image.shrunk(spacing), scan.trust and scan.trust.shrunk(spacing)))
 
 
 def _uncached(scan: Subject) -> Subject:
     """The scan, sharing only its voxels. Coarser versions made of it go when it goes, and do not pile up."""
-    return replace(scan, image=Volume(scan.image.values, scan.grid))
+    return replace(
+        scan, image=Volume(scan.image.values, scan.grid), trust=scan.trust and Volume(scan.trust.values, scan.grid)
+    )
 
 
 def _upright(low: np.ndarray, high: np.ndarray, spacing: float) -> Grid:

@@ -12,6 +12,7 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import moved
 from monai_geoaug.kernels import LatticeMap, Mode, Source
+from monai_geoaug.registration.padding import Box, box_around
 
 _BLANK_SLICE = 0.12  # A slice that varies less than this share of the most varied one holds no anatomy.
 # Anatomy whose end slices vary this much has flat faces. Without a margin of some voxels, its box would show no edge.
@@ -50,6 +51,10 @@ class Volume:
 
     def transformed(self, matrix: np.ndarray) -> Volume:
         return replace(self, grid=self.grid.transformed(matrix))
+
+    def cropped(self, box: Box) -> Volume:
+        values = self.values[:, *box].contiguous()
+        return Volume(values, self.grid.window([span.start for span in box], values.shape[1:]))
 
     def shrunk(self, spacing: float) -> Volume:
         """Averaged down to voxels of about ``spacing`` mm, along the axes that are finer than that."""
@@ -101,6 +106,19 @@ class Subject:
         parts = (part and part.transformed(matrix) for part in (self.trust, self.label, self.unmasked))
         return Subject(self.image.transformed(matrix), *parts)
 
+    def trimmed(self) -> Subject:
+        """Cut down to the box that is trusted, so that a border of padding leaves no trace."""
+        return self._trimmed or self
+
+    @functools.cached_property
+    def _trimmed(self) -> Subject | None:
+        if self.trust is None or not (trusted := self.trust.values[0].cpu().numpy() > 0).any():
+            return None
+        if trusted[box := box_around(trusted)].shape == trusted.shape:
+            return None
+        trust, unmasked = self.trust.cropped(box), self.unmasked and self.unmasked.cropped(box)
+        return Subject(self.image.cropped(box), None if trust.values.min() == 1 else trust, self.label, unmasked)
+
     def stripped(self) -> Subject:
         """This scan, taken to have had tissue removed: its background is no evidence of anything."""
         return replace(self, trust=self.unmasked)
@@ -115,8 +133,9 @@ class Subject:
 
     @functools.cached_property
     def anatomy(self) -> Grid:
-        """The part of the grid that is not blank, with a margin."""
-        coarse = self.image.shrunk(self.grid.size / 48)
+        """The part of the grid that is trusted and not blank, with a margin."""
+        seen = self.trimmed().image
+        coarse = seen.shrunk(seen.grid.size / 48)
         low, high = [], []
         for axis, size in enumerate(coarse.grid.shape):
             spread = coarse.values[0].movedim(axis, 0).flatten(1).std(1).cpu().numpy()
