@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, spatial
+from scipy import spatial
 
 type Box = tuple[slice, ...]
 
@@ -176,13 +176,5 @@ def field_of_view(image: np.ndarray) -> View:
 
 
 def continued(image: np.ndarray, padding: np.ndarray) -> np.ndarray:
-    """The image with about its nearest measured value in place of the padding, so that no blur finds an edge there."""
-    if not padding.any():
-        return image
-    steps = [-(-size // 64) for size in image.shape]
-    coarse = tuple(slice(None, None, step) for step in steps)
-    nearest = ndimage.distance_transform_edt(padding[coarse], steps, return_distances=False, return_indices=True)
-    filled = image[coarse][tuple(nearest)]
-    return np.where(
-        padding, filled[np.ix_(*(np.arange(n) // step for n, step in zip(image.shape, steps, strict=True)))], image
-    )
+    """The image with what is typical of its rim in place of the padding, so that a blur finds little edge there."""
+    return np.where(padding, np.median(image[dilated(padding) & ~padding]), image) if padding.any() else image
