@@ -2,25 +2,29 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from monai_geoaug.io.discovery import files_of, paired_files
+from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, load_model
 from monai_geoaug.models.fit import FitOptions
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.report.cases import listed
 
-DATA = "a folder (plain, images/ and labels/, Decathlon or nnU-Net), a datalist in JSON, or scan files"
+DATA = "a folder of scans and labels, a datalist in JSON, a CSV or TSV table of paths, or scan files"
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: int = 100_000) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not (text.isdecimal() and int(text) >= least):
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, not {text!r}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text} is above the limit of {most:,}")
         return int(text)
 
     return whole_number
@@ -55,7 +59,8 @@ def add_fold(parser: argparse.ArgumentParser, default: Fold = None) -> None:
 
 
 def add_work(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=at_least(0), default=0, help="the same seed gives the same result (default: 0)")
+    seed = at_least(0, 2**32 - 1)
+    parser.add_argument("--seed", type=seed, default=0, help="the same seed gives the same result (default: 0)")
     parser.add_argument("--device", type=device, help="where to register scans, such as cuda (default: cpu)")
 
 
@@ -83,11 +88,21 @@ def model_of(args: argparse.Namespace) -> Model:
 
 def data_of(args: argparse.Namespace, model: Model | None = None) -> Any:
     """The scans that the command names, as ``fit`` takes them, or None if it names none."""
-    data = args.data[0] if len(args.data) == 1 else args.data or None
+    options = model.fitted.options if isinstance(model, FittedModel) else FitOptions()
+    image_key, label_key = (getattr(args, name, getattr(options, name)) for name in ("image_key", "label_key"))
+    data = args.data[0] if len(args.data) == 1 else paired_files(args.data, image_key, label_key) or None
     if getattr(args, "label", None) is None:
         return data
     entries = listed(data, model) if data else []
     if len(entries) != 1:
         raise ValueError("--label goes with a single scan. For more, use a folder with images/ and labels/.")
-    options = model.fitted.options if isinstance(model, FittedModel) else FitOptions()
-    return [{options.image_key: entries[0]["image"], options.label_key: Path(args.label).absolute()}]
+    return [{image_key: entries[0]["image"], label_key: Path(args.label).absolute()}]
+
+
+def inputs_of(args: argparse.Namespace) -> Iterator[str]:
+    """Every file that the command was pointed at, or that its data names. It is listed only as it is iterated."""
+    for name in ("model", "label", "template"):
+        yield from paths_in(getattr(args, name, None))
+    for name in ("data", "references"):
+        for source in paths_in(getattr(args, name, None)):
+            yield from files_of(source)

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
         for entry, name in zip(entries, names, strict=True)
     ]
     outputs = [path for plan in plans for files in plan.values() for path in files.paths()]
-    check_outputs(outputs, [args.model, *inputs], overwrite=args.overwrite or args.resume)
+    check_outputs(outputs, arguments.inputs_of(args), overwrite=args.overwrite or args.resume)
     if args.resume:
         plans = [{n: files for n, files in plan.items() if not _complete(files, args)} for plan in plans]
     total = sum(map(len, plans))

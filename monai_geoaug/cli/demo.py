@@ -46,15 +46,15 @@ To train with it:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help=f"use the first {_SCANS} scans of this folder or datalist")
     arguments.add_output(parser, "FILE", "the picture", _PICTURE)
+    arguments.add_fold(parser, "all")
     arguments.add_work(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-
     sheet.format_of(args.output)
-    given = listed(args.data) if args.data else []
+    given = listed(args.data, fold=args.fold) if args.data else []
     # The demo may be run again: a file of its own name is its own.
-    check_outputs([args.output], files_in(given), overwrite=args.overwrite or args.output == Path(_PICTURE))
+    check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite or args.output == Path(_PICTURE))
     with tempfile.TemporaryDirectory() as folder:
         items = given[:_SCANS] or write_phantoms(folder, _SCANS, (72, 80, 48), 2.0)
         print(f"Fitting on {len(items)} {f'of the {len(given)} scans in {args.data}' if given else 'generated scans'}.")

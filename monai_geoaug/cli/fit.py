@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from monai_geoaug.cli import arguments
-from monai_geoaug.cli.outputs import check_outputs, files_in
+from monai_geoaug.cli.outputs import check_outputs
 from monai_geoaug.geometry import GaussianMetric, Metric, SobolevMetric
-from monai_geoaug.io import list_items
 from monai_geoaug.models import GeodesicSubspace
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.mgaug import MGAug, TrainingSettings
@@ -34,8 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=list(_OWN), default="subspace", help="default: subspace")
     add("--strategy", choices=["atlas", "pairwise"], help="for a subspace (default: atlas)")
     add("--num-modes", type=_num_modes, metavar="N", help="the Gaussians in MGAug's mixture (default: auto)")
-    add("--steps", type=count(0), metavar="N", help=f"MGAug's training steps (default: {TrainingSettings().steps})")
-    add("--max-scans", type=count(2), metavar="N", help="how many scans may shape the template and be targets")
+    add(
+        "--steps",
+        type=count(0, 10**7),
+        metavar="N",
+        help=f"MGAug's training steps (default: {TrainingSettings().steps})",
+    )
+    add("--max-scans", type=count(2, 10**7), metavar="N", help="how many scans may shape the template and be targets")
     add("--template", metavar="FILE", help="an image to use rather than estimate one")
 
     add = parser.add_argument_group("the data").add_argument
@@ -57,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _num_modes(text: str) -> int | str:
-    return text if text == "auto" else arguments.at_least(1)(text)
+    return text if text == "auto" else arguments.at_least(1, 1000)(text)
 
 
 def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
@@ -80,15 +84,12 @@ def run(args: argparse.Namespace) -> None:
         if method != args.method and (stray := list(_given(args, names))):
             raise ValueError(f"--{stray[0].replace('_', '-')} is for --method {method}.")
     data, writes = arguments.data_of(args), int(os.environ.get("RANK", 0)) == 0
-    inputs = [
-        *filter(os.path.isfile, args.data),
-        *files_in([*list_items(data, args.image_key, args.label_key, fold="all"), _given(args, "template")]),
-    ]
     if writes:
-        check_outputs([args.output], inputs, overwrite=args.overwrite)
+        check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite)
     model = _fitted(data, args)
     if writes:
-        check_outputs([args.output], inputs, overwrite=args.overwrite)  # Another fit may have got there meanwhile.
+        # Another fit may have got there meanwhile.
+        check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite)
         model.save(args.output)
         print(f"Wrote {args.output}, fitted on {len(model)} scans.")
         print(f"Check it with: {shlex.join(['monai-geoaug', 'info', str(args.output), *args.data[:1]])}")

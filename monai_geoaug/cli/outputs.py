@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from monai_geoaug.io.files import parts, paths_in
+from monai_geoaug.io.files import is_dicom, parts, paths_in
 
 
 def files_in(entries: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -18,7 +18,7 @@ def check_outputs(paths: Iterable[Path], inputs: Iterable[str], *, overwrite: bo
     """Raise unless all these files can be written without harm. Nothing is created."""
     paths = list(paths)
     if taken := [path for path in paths if os.path.lexists(path)]:
-        given = {_identity(part) for source in inputs if os.path.exists(source) for part in parts(source)}
+        given = {_identity(part) for source in inputs for part in _parts(Path(source).expanduser())}
         for path in taken:
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
@@ -33,6 +33,13 @@ def check_outputs(paths: Iterable[Path], inputs: Iterable[str], *, overwrite: bo
             tempfile.TemporaryFile(dir=existing).close()
         except OSError as error:
             raise OSError(f"Cannot write in {existing}: {error.strerror}. Choose another output.") from error
+
+
+def _parts(source: Path) -> list[Path]:
+    """A folder is an input for its slices, and not for a model or a picture that lies among them."""
+    if not os.path.exists(source):
+        return []
+    return list(filter(is_dicom, parts(source))) if source.is_dir() else parts(source)
 
 
 def _identity(path: Path) -> tuple[int, int]:

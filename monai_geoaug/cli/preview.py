@@ -3,9 +3,8 @@
 import argparse
 
 from monai_geoaug.cli import arguments
-from monai_geoaug.cli.outputs import check_outputs, files_in
+from monai_geoaug.cli.outputs import check_outputs
 from monai_geoaug.report import preview
-from monai_geoaug.report.cases import listed
 from monai_geoaug.report.planes import PLANES
 
 
@@ -29,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = arguments.model_of(args)
     data = arguments.data_of(args, model)
-    check_outputs([args.output], [args.model, *files_in(listed(data, model) if data else [])], overwrite=args.overwrite)
+    check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite)
     names = ["num_scans", "num_samples", "sweep", "t_range", "num_targets", "plane", "channel", "window", "seed"]
     preview(
         model,

@@ -137,7 +137,7 @@ class Cohort:
 
 def _is_class(label: Any) -> bool:
     if isinstance(label, str):
-        return not discovery.names_file(label)
+        return not files.names_file(label)
     if isinstance(label, list | tuple):
         return all(map(_is_class, label))
     return label.ndim <= 1 if isinstance(label, Image) else isinstance(label, numbers.Number | np.generic)

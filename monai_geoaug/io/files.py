@@ -36,6 +36,11 @@ def paths_in(value: Any) -> list[str]:
     return [os.fspath(path) for path in values] if all(isinstance(path, PathLike) for path in values) else []
 
 
+def names_file(text: str) -> bool:
+    """Whether a label given as text is a path, rather than a class such as "benign"."""
+    return bool(re.search(r"[/\\]|\.[A-Za-z]\w*$", text)) or os.path.exists(text)
+
+
 def visible(folder: PathLike) -> list[Path]:
     """A folder's entries in order of name, without the hidden ones that archives carry."""
     return [Path(folder, name) for name in sorted(os.listdir(folder)) if not name.startswith((".", "__MACOSX"))]
@@ -50,6 +55,10 @@ def is_dicom(path: Path) -> bool:
     if suffix(path) or path.name == "DICOMDIR" or not path.is_file():
         return False
     return path.suffix.lower() == ".dcm" or head(path, 132)[128:] == b"DICM"
+
+
+def is_scan(path: Path) -> bool:
+    return bool(suffix(path)) or is_dicom(path)
 
 
 def parts(path: PathLike) -> list[Path]:

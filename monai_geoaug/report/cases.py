@@ -10,8 +10,7 @@ from monai.data import MetaTensor
 
 from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.io import Scan, list_items
-from monai_geoaug.io.discovery import names_file
-from monai_geoaug.io.files import paths_in
+from monai_geoaug.io.files import names_file, paths_in
 from monai_geoaug.io.scan import labelled, realised, scan_of
 from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import Model, Tie

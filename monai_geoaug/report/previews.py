@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from monai_geoaug.io.files import paths_in
 from monai_geoaug.models import Model
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.fitted import FittedModel
@@ -18,6 +20,7 @@ from monai_geoaug.report.slices import Shown, deformed, original, strip
 lazy from monai_geoaug.report import sheet
 
 _SAMPLES, _STEPS = 5, 7
+_MOST_SAMPLES, _MOST_SCANS, _MOST_PANELS = 100, 100, 1000
 _LONGEST_HEADING = 50
 
 
@@ -44,8 +47,9 @@ def preview(
         model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
         data: one scan, or anything that ``fit`` takes, without a dataset's transforms. By default, the templates.
         path: where to save the picture too, as .png, .jpg, .pdf or .svg.
-        num_scans: how many of the first scans to show.
-        num_samples: how many deformations of each: 5 beside the original, or 7 steps of a sweep.
+        num_scans: how many of the first scans to show, at most 100.
+        num_samples: how many deformations of each: 5 beside the original, or 7 steps of a sweep. At most 100, and
+            1,000 in all.
         sweep: follow one geodesic in even steps of t, rather than draw afresh for each column.
         t_range: as for the transforms. A sweep's default is the model's, widened to take in 0.
         num_targets: as for the transforms.
@@ -66,8 +70,10 @@ def preview(
 
     check_draw_options(t_range, num_targets)
     count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples
-    if num_scans < 1 or count < 1:
-        raise ValueError(f"num_scans and num_samples must be at least 1, not {num_scans} and {count}.")
+    if not all(isinstance(number, Integral) and number >= 1 for number in (num_scans, count)):
+        raise ValueError(f"num_scans and num_samples must be whole numbers, at least 1, not {num_scans} and {count}.")
+    if count > _MOST_SAMPLES:
+        raise ValueError(f"num_samples is {count:,}, and a picture has room for {_MOST_SAMPLES} deformations a scan.")
     if window is not None and not (len(window) == 2 and -np.inf < window[0] < window[1] < np.inf):
         raise ValueError(f"window must be a rising pair of intensities, such as (-160, 240), not {window!r}.")
     if path is not None:
@@ -75,7 +81,15 @@ def preview(
     model, rng = as_model(model), np.random.RandomState(seed)
     if channel is None and data is not None and isinstance(model, FittedModel):
         channel = model.fitted.options.channel
-    sources: list[Any] = (template_cases(model) if data is None else listed(data, model))[:num_scans]
+    entries = [] if data is None else listed(data, model)
+    sources: Sequence[Any] = (entries or template_cases(model))[:num_scans]
+    if len(sources) > _MOST_SCANS or len(sources) * count > _MOST_PANELS:
+        raise ValueError(
+            f"A picture has room for {_MOST_SCANS} scans and {_MOST_PANELS} deformations in all, not {len(sources):,} "
+            f"scans with {count} each. Lower num_scans or num_samples."
+        )
+    if path is not None:
+        _check_not_among(path, entries)
     strips = []
     for n, source in enumerate(tqdm(sources, desc="Drawing", unit="scan", disable=not progress)):
         case = source if data is None else read_case(source, model, f"Scan {n}", device)
@@ -86,6 +100,12 @@ def preview(
     if path is not None:
         figure.write(path)
     return figure
+
+
+def _check_not_among(path: str | os.PathLike[str], entries: Sequence[dict[str, Any]]) -> None:
+    given = [own for entry in entries for key in ("image", "label") for own in paths_in(entry.get(key))]
+    if os.path.exists(path) and any(os.path.exists(own) and os.path.samefile(path, own) for own in given):
+        raise FileExistsError(f"{path} is one of the inputs, which are never replaced. Choose another path.")
 
 
 def heading_of(name: str) -> str:

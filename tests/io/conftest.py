@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import nibabel
 import numpy as np
 import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
+
+from monai_geoaug.io import list_items
 
 
 @pytest.fixture
@@ -65,3 +69,26 @@ def series(tmp_path, noise):
         return folder
 
     return write
+
+
+@pytest.fixture
+def tree(tmp_path):
+    def make(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        return tmp_path
+
+    return make
+
+
+@pytest.fixture
+def found(tmp_path):
+    """The image and the label of each scan that some data lists, relative to the test's folder."""
+
+    def relative(value):
+        return [*map(relative, value)] if isinstance(value, list) else Path(value).relative_to(tmp_path).as_posix()
+
+    return lambda data, **options: [
+        tuple(relative(item[key]) for key in ("image", "label") if key in item) for item in list_items(data, **options)
+    ]

@@ -7,25 +7,6 @@ import pytest
 from monai_geoaug.io import list_items
 
 
-@pytest.fixture
-def tree(tmp_path):
-    def make(*names):
-        for name in names:
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).touch()
-        return tmp_path
-
-    return make
-
-
-@pytest.fixture
-def found(tmp_path):
-    def relative(value):
-        return [*map(relative, value)] if isinstance(value, list) else Path(value).relative_to(tmp_path).as_posix()
-
-    return lambda data: [tuple(map(relative, item.values())) for item in list_items(data)]
-
-
 def test_flat_folder(tree, found):
     folder = tree("b.mhd", "b.raw", "a.nii.gz", "._a.nii.gz", ".c.nii", "notes.txt", "c.hdr", "c.img", "x/d.nii")
     assert found(folder) == [("a.nii.gz",), ("b.mhd",), ("c.hdr",)]
@@ -38,13 +19,13 @@ def test_images_and_labels_pair_by_name(tree, found, images, labels):
 
 
 def test_labels_that_match_no_image(tree, caplog):
-    with pytest.raises(ValueError, match=r"a_seg\.nii, have no image"):
-        list_items(tree("images/a.nii", "labels/a_seg.nii"))
-    assert len(list_items(tree("labels/a.nii"))) == 1
-    assert "a_seg.nii" in caplog.text
+    with pytest.raises(ValueError, match=r"b_seg\.nii, have no image"):
+        list_items(tree("images/a.nii", "images/c.nii", "labels/b_seg.nii"))
+    assert len(list_items(tree("labels/a.nii"))) == 2
+    assert "b_seg.nii" in caplog.text
 
 
-@pytest.mark.parametrize("description", [{"numTraining": 2}, {"training": [{"image": "./imagesTr/a.nii"}]}])
+@pytest.mark.parametrize("description", [{"numTraining": 2}, {"training": ["./imagesTr/a.nii", "imagesTr/b.nii"]}])
 def test_nnunet(tree, found, description):
     channels = [[f"imagesTr/{case}_000{n}.nii" for n in (0, 1)] for case in "ab"]
     folder = tree(*channels[0], *channels[1], "labelsTr/a.nii")

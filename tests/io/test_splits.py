@@ -29,3 +29,48 @@ def test_the_ignore_label_of_nnunet(tmp_path):
     assert ignore_label([{"image": "a.nii"}]) is None
     (tmp_path / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "liver": 1, "ignore": 2}}))
     assert ignore_label(tmp_path) == ignore_label(tmp_path / "dataset.json") == 2
+
+
+def test_all_folds_are_not_the_test_scans(tree, found):
+    rows = [{"image": "a.nii", "fold": 0}, {"image": "b.nii", "fold": 1}, {"image": "c.nii", "subset": "test"}]
+    path = tree("a.nii", "b.nii", "c.nii", "d.nii") / "list.json"
+    path.write_text(json.dumps({"training": [*rows, "d.nii"], "testing": [{"image": "./d.nii"}]}))
+    assert found(path, fold="all") == [("a.nii",), ("b.nii",)]
+    assert images(rows, fold=1) == ["a.nii"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("split.json", {"train": ["p1_ed.nii", "p1_es.nii"], "validation": ["p2_ed.nii"], "test": ["p2_es"]}),
+        ("splits.json", {"val_files": ["p2"]}),
+        ("dataset.json", {"valid": [{"image": "imagesTr/p2_ed.nii"}], "Testing": ["./imagesTr/p2_es.nii"]}),
+        ("dataset.json", {"train": [f"imagesTr/{case}.nii" for case in ("p1_ed", "p1_es", "p21_ed")]}),
+    ],
+)
+def test_a_folder_leaves_out_what_its_lists_hold_out(tree, found, name, content):
+    scans = [f"imagesTr/{case}_0000.nii" for case in ("p1_ed", "p1_es", "p21_ed", "p2_ed", "p2_es")]
+    (tree(*scans) / name).write_text(json.dumps(content))
+    assert found(tree()) == [(scan,) for scan in scans[:3]]
+
+
+def test_a_test_scan_may_have_the_name_of_a_training_scan(tree, found):
+    (tree("imagesTr/a.nii", "imagesTs/a.nii") / "dataset.json").write_text(json.dumps({"test": ["imagesTs/a.nii"]}))
+    assert found(tree()) == [("imagesTr/a.nii",)]
+
+
+def test_a_split_that_names_no_scan_is_refused(tree):
+    (tree("images/a.nii", "images/b.nii") / "split.json").write_text(json.dumps({"train": [0], "test": [1]}))
+    with pytest.raises(ValueError, match="names none of the scans"):
+        list_items(tree())
+
+
+def test_the_folds_of_nnunet(tree, found):
+    raw, splits = "nnUNet_raw/Dataset001", "nnUNet_preprocessed/Dataset001/splits_final.json"
+    scans = [f"{raw}/imagesTr/case_{n}_0000.nii" for n in range(3)]
+    folds = [{"train": ["case_1", "case_2"], "val": ["case_0"]}, {"train": ["case_0"], "val": ["case_1"]}]
+    (tree(*scans, splits) / splits).write_text(json.dumps(folds))
+    with pytest.raises(ValueError, match=r"splits_final\.json has the folds 0, 1"):
+        list_items(tree() / raw)
+    assert [found(tree() / raw, fold=fold) for fold in (0, 1)] == [[(scans[1],), (scans[2],)], [(scans[0],)]]
+    assert len(found(tree() / raw, fold="all")) == 3
