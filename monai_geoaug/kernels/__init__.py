@@ -47,7 +47,7 @@ __all__ = [
 def _backend(coordinates: Tensor, *constants: Tensor) -> ModuleType:
     """``constants`` are the inputs for which the tuned kernel has no gradient."""
     tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in constants)
-    return cpu if coordinates.is_cpu and coordinates.dtype == torch.float32 and not tracked else plain
+    return cpu if cpu.COMPILED and coordinates.is_cpu and coordinates.dtype == torch.float32 and not tracked else plain
 
 
 def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,13 @@
 """The tuned CPU kernels behind the same functions as ``plain``: tensors in, numba in between, tensors out."""
 
+from monai_geoaug.kernels.cpu.jit import COMPILED
 from monai_geoaug.kernels.cpu.sampling import sample, slopes
 from monai_geoaug.kernels.cpu.sharpening import sharpen
 from monai_geoaug.kernels.cpu.shooting import peak_speed, shoot
 from monai_geoaug.kernels.cpu.warping import compose, folds, locate, map_points, regrid, warp
 
 __all__ = [
+    "COMPILED",
     "compose",
     "folds",
     "locate",

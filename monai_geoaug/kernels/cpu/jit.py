@@ -1,34 +1,33 @@
-"""Compile numba kernels so that many processes can share one cache."""
+"""Compile numba kernels, and have them ready in loader workers, which start anew in every epoch."""
 
 import contextlib
-import functools
 import os
-import pickle
-import zlib
 from collections.abc import Callable
-from pathlib import Path
+from multiprocessing import forkserver
 from typing import Any
 
 import numba
-from filelock import BaseFileLock, FileLock
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-# Without "nnan" and "ninf": bounds checks must still see a NaN.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz", "arcp", "reassoc"}}
+from monai_geoaug.kernels.cpu.cache import KernelCache
 
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of another thread's compile would wait for that thread for ever.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+COMPILED: bool = not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+"""Whether the kernels can run: some are LLVM instructions, which ``NUMBA_DISABLE_JIT=1`` cannot interpret."""
+
+# Without "nnan" and "ninf": bounds checks must still see a NaN.
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract", "nsz", "arcp", "reassoc"},
+    "no_cfunc_wrapper": True,
+}
+_CACHED: list[Any] = []
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that is compiled into the kernels that call it."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    """A function that is compiled into the kernels that call it. Python must not call it."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def instructions(function: Callable[..., Any]) -> Any:
@@ -36,36 +35,34 @@ def instructions(function: Callable[..., Any]) -> Any:
     return intrinsic(function)
 
 
-@functools.cache
-def _sources() -> int:
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-
-
-@functools.cache
-def _lock(folder: str, process: int) -> BaseFileLock:
-    """One object for each process, so that a kernel can be compiled in the middle of its caller."""
-    return FileLock(Path(folder) / "kernels.lock")
-
-
 def kernel(function: Callable[..., Any]) -> Any:
     """A serial kernel that releases the GIL, compiled at first use and cached where a folder is writable."""
     dispatcher: Any = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):
-        dispatcher.enable_caching()
-    if not dispatcher.stats.cache_path:
-        return dispatcher
-    # Numba looks only at the kernel's own file, and would miss a change to a helper in another.
-    dispatcher._cache._cache_file._source_stamp = _sources()
-    compile_signature = dispatcher.compile
-
-    def compile_alone(signature: Any) -> Any:
-        # Processes that write different signatures at once corrupt the cache's index for good.
-        with global_compiler_lock, _lock(dispatcher.stats.cache_path, os.getpid()):
-            try:
-                return compile_signature(signature)
-            except EOFError, pickle.UnpicklingError:
-                dispatcher._cache.flush()
-                return compile_signature(signature)
-
-    dispatcher.compile = compile_alone
+    if COMPILED:
+        with contextlib.suppress(RuntimeError):
+            dispatcher._cache = KernelCache(function)
+            _CACHED.append(dispatcher)
     return dispatcher
+
+
+def _before_fork() -> None:
+    """Load what the cache holds, so that children inherit it and need not each load it. Nothing is compiled."""
+    # A child forked in the middle of another thread's compile would wait for that thread for ever.
+    global_compiler_lock.acquire()
+    for dispatcher in _CACHED:
+        for compiled in dispatcher._cache.others(dispatcher.targetctx, dispatcher.signatures):
+            dispatcher.targetctx.insert_user_function(compiled.entry_point, compiled.fndesc, [compiled.library])
+            dispatcher.add_overload(compiled)
+
+
+def _preload_in_fork_server() -> None:
+    """By default the server imports only a script's top level: not a notebook's, nor a module's under ``python -m``."""
+    if forkserver._forkserver._preload_modules == ["__main__"]:  # type: ignore[attr-defined]
+        forkserver.set_forkserver_preload(["__main__", "monai_geoaug"])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=global_compiler_lock.release, after_in_child=global_compiler_lock.release
+    )
+    _preload_in_fork_server()
