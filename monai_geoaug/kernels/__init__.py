@@ -1,9 +1,11 @@
 """The few operations that all geometry is built from, and the one place that chooses how they run.
 
 ``plain`` is the reference and documents each one. ``cpu`` takes over for float32 coordinates on the CPU, unless a
-gradient is wanted that it does not provide. ``cuda`` is used only when asked for.
+gradient is wanted that it does not provide. Images on a device are warped by ``cuda``, which is Triton, or by
+``lean`` where that cannot run; both take their maps from the host.
 """
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -11,16 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.kernels import cpu, cuda, plain
+from monai_geoaug.kernels import accumulation, cpu, lean, plain, probe, sharpening
+from monai_geoaug.kernels.accumulation import Accumulate
 from monai_geoaug.kernels.plain import along_axes, full_precision, indices, inside, smooth, transform, upload, velocity
 from monai_geoaug.kernels.types import LatticeMap, Mode, Operators, Padding, Source
 
 __all__ = [
+    "Accumulate",
     "LatticeMap",
     "Mode",
     "Operators",
     "Padding",
     "Source",
+    "accumulator",
     "along_axes",
     "compose",
     "folds",
@@ -50,9 +55,23 @@ def _backend(coordinates: Tensor, *constants: Tensor) -> ModuleType:
     return cpu if cpu.COMPILED and coordinates.is_cpu and coordinates.dtype == torch.float32 and not tracked else plain
 
 
+def _device_backend(device: torch.device) -> ModuleType | None:
+    """What warps images on this device by maps on the host. On the CPU, ``_backend`` chooses."""
+    if device.type == "cpu":
+        return None
+    return (device.type == "cuda" and probe.triton_kernels(device)) or lean
+
+
+def _warper(mappings: Sequence[LatticeMap], images: Sequence[Tensor]) -> ModuleType | None:
+    """``_device_backend``, unless a gradient or more precision is wanted, or the maps are on a device already."""
+    fields = [mapping.displacement for mapping in mappings]
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*fields, *images))
+    usual = all(field.is_cpu and field.dtype == torch.float32 for field in fields)
+    real = all(image.numel() and not image.is_complex() for image in images)
+    return _device_backend(images[0].device) if usual and real and not tracked else None
+
+
 def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, Tensor]:
-    if momentum.is_cuda and not momentum.requires_grad and cuda.wanted("graphs"):
-        return cuda.shoot(momentum, operators, steps)
     return _backend(momentum).shoot(momentum, operators, steps)
 
 
@@ -86,8 +105,11 @@ def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
 
 def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
     """Resample (channels, *spatial) sources that share one grid and one device. ``mapping`` may be on the host."""
+    if _warper([mapping], [source.values for source in sources]):
+        batches = [source._replace(values=source.values[None]) for source in sources]
+        return [values[0] for values in warp_batch([mapping], shape, batches, [False])]
     device = sources[0].values.device
-    mapping = mapping._replace(displacement=mapping.displacement.to(device, non_blocking=device.type != "cpu"))
+    mapping = mapping._replace(displacement=mapping.displacement.to(device, non_blocking=device.type == "cuda"))
     backend = _backend(mapping.displacement, mapping.displacement, *(source.values for source in sources))
     return [
         sharpened(values, source.sharpen, source.padding) if source.sharpen else values
@@ -103,6 +125,11 @@ def warp_batch(
     The batch axis may have stride zero, as for the patches of one scan. An item that is ``copied`` has a map that only
     shifts by whole voxels: it is read as ``"nearest"`` in every source, and is not sharpened.
     """
+    if any(len(source.values) != len(mappings) for source in sources):
+        raise ValueError(f"There are {len(mappings)} maps for batches of {[len(own.values) for own in sources]}.")
+    directions = {mapping.inverted for mapping, copy in zip(mappings, copied, strict=True) if not copy}
+    if len(directions) < 2 and (backend := _warper(mappings, [source.values for source in sources])):
+        return backend.warp_batch(mappings, shape, sources, copied)
     items = []
     for n, (mapping, copy) in enumerate(zip(mappings, copied, strict=True)):
         own = [
@@ -110,18 +137,19 @@ def warp_batch(
             for source in sources
         ]
         items.append(warp(mapping, shape, own))
-    return [torch.stack(parts) for parts in zip(*items, strict=True)]
+    return [torch.stack(parts) if len(parts) > 1 else parts[0][None] for parts in zip(*items, strict=True)]
+
+
+def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> Accumulate:
+    """What adds warped images on this device to sums of this shape, as ``accumulation.at_points`` describes."""
+    if backend := _warper([mapping], [torch.empty(1, device=device)]):
+        return backend.accumulator(mapping, shape, device)
+    return functools.partial(accumulation.at_points, sample, locate(mapping, shape).to(device))
 
 
 def sharpened(values: Tensor, amount: float, padding: Padding = "border") -> Tensor:
     """``sharpen`` for (channels, *spatial) intensities of any dtype. The step from a fill value is no detail."""
-    floats = values if values.is_floating_point() else values.double()
-    if isinstance(padding, str):
-        result = sharpen(floats, amount)
-    else:
-        filled = floats == padding
-        result = sharpen(floats.masked_fill(filled, torch.nan), amount).masked_fill(filled, padding)
-    return result if values.is_floating_point() else result.round_().to(values.dtype)
+    return sharpening.any_dtype(sharpen, values, amount, padding)
 
 
 def folds(displacement: Tensor) -> Tensor:

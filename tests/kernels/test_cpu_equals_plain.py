@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from monai_geoaug.geometry import GaussianMetric, Grid, ShapeSpace
 from monai_geoaug.geometry.grid import homogeneous
-from monai_geoaug.kernels import LatticeMap, Source, cpu, cuda, plain
+from monai_geoaug.kernels import LatticeMap, Source, cpu, plain
 
 SHAPES = [(9, 12, 7), (13, 10), (8, 1, 9)]
 
@@ -125,31 +125,6 @@ def test_shooting_its_gradient_and_what_is_done_with_its_maps(lattice):
         gradients.append([torch.autograd.grad(out, tracked, noise(*out.shape), retain_graph=True)[0] for out in shot])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
     assert all((tuned - true).norm() < 1e-4 * true.norm() for tuned, true in zip(*gradients, strict=True))
-
-
-def test_the_warp_that_cuda_compiles_is_one_graph_and_right():
-    mapping, shape = mapping_for(3, "oblique"), (20, 22, 18)
-    sources = [Source(noise(2, *shape), "bilinear", -1.0), Source(noise(1, *shape).round().long(), "label")]
-    before, after = torch.tensor(mapping.before).float(), torch.tensor(mapping.after).float()
-    traced = torch.compile(cuda.warp_at_once, backend="eager", fullgraph=True)
-    torch.testing.assert_close(
-        traced(before, mapping.displacement, after, shape, sources), plain.warp(mapping, shape, sources)
-    )
-
-
-@pytest.mark.cuda
-def test_cuda_graphs_and_compiled_warps_equal_the_plain_kernels():
-    grid = Grid.from_affine((13, 18, 14), np.eye(4))
-    space = ShapeSpace(grid, GaussianMetric(), grid.size)
-    for seed in range(3):
-        momentum = (noise(2, *space.momentum_shape, seed=seed) * space.root_gain(noise(1)) * 0.004).cuda()
-        operators = space._on(momentum)
-        torch.testing.assert_close(cuda.shoot(momentum, operators, 2), plain.shoot(momentum, operators, 2))
-    mapping, shape = mapping_for(3, "oblique"), (20, 22, 18)
-    mapping, sources = mapping._replace(displacement=mapping.displacement.cuda()), [Source(noise(2, *shape).cuda())]
-    torch.testing.assert_close(
-        cuda.warp(mapping, shape, sources), plain.warp(mapping, shape, sources), atol=1e-3, rtol=0
-    )
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (5, 6, 1), (1, 1)])

@@ -1,0 +1,35 @@
+"""Copies to a device that do not wait for it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_DTYPES = {"f": torch.float32, "i": torch.int64, "b": torch.bool}
+
+
+def staging(words: int, device: torch.device) -> Tensor:
+    """Int64 host memory to fill and send with ``non_blocking=True``.
+
+    For a card it is pinned. Torch's allocator hands a pinned block out again only once its copy has finished, so take
+    a new one for each copy.
+    """
+    return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
+def send(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """The arrays on the device after one copy, with floats as float32 and integers as int64."""
+    sizes = [-(-array.size * _DTYPES[array.dtype.kind].itemsize // 8) for array in arrays]
+
+    def parts(words: Tensor) -> list[Tensor]:
+        return [
+            part.view(_DTYPES[array.dtype.kind])[: array.size].view(array.shape)
+            for array, part in zip(arrays, words.split(sizes), strict=True)
+        ]
+
+    staged = staging(sum(sizes), device)
+    for array, part in zip(arrays, parts(staged), strict=True):
+        part.numpy()[...] = array
+    # MPS might read the host's memory after it has been freed.
+    return parts(staged.to(device, non_blocking=device.type != "mps"))
