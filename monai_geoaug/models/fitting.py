@@ -20,9 +20,10 @@ from monai_geoaug.models.route import return_maps
 from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.ranks import process_group
 from monai_geoaug.registration.template import atlas_around, build_atlas, miniature, with_labels
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors, Work, joined, process_group, put
+from monai_geoaug.registration.work import Tensors, Work, digest, joined, put
 
 _TEMPLATE_SCANS = {2: 64, 3: 24}
 _VOTERS = 24
@@ -36,9 +37,33 @@ def cohort_of(
     return Cohort(data, transform=transform, fold=fold, labels=labels, **keys)
 
 
+def _task(cohort: Cohort, template: Any, settings: Sequence[Any]) -> dict[str, str]:
+    """Digests of what the processes of one fit must share. Paths may differ between machines, so they do not count."""
+    scans = [
+        (cohort.identities(n), cohort.group(n), cohort[n].label if cohort.in_memory(n) else cohort.label_identity(n))
+        for n in range(len(cohort))
+    ]
+    # Machines round differently, so a transform is judged by the gist of one result.
+    first = cohort[0].image
+    given = template if isinstance(template, Mapping) else {} if template is None else {None: template}
+    return {
+        "data": digest(scans),
+        "transforms": digest(tuple(first.shape), f"{first.double().square().mean():.2e}"),
+        "templates": digest({group_name(name): as_scan(image).image for name, image in given.items()}),
+        "settings": digest(settings),
+    }
+
+
 @contextlib.contextmanager
-def working(progress: bool, cache_dir: str | os.PathLike[str] | None, distributed: bool) -> Iterator[Work]:
-    with registering(), process_group(distributed) as group:
+def working(
+    progress: bool,
+    cache_dir: str | os.PathLike[str] | None,
+    distributed: bool,
+    cohort: Cohort,
+    template: Any,
+    *settings: Any,
+) -> Iterator[Work]:
+    with registering(), process_group(distributed, lambda: _task(cohort, template, settings)) as group:
         yield Work(progress, cache_dir, group)
 
 

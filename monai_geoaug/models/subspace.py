@@ -104,7 +104,7 @@ class GeodesicSubspace(FittedModel):
             settings: the similarity, the metric and the effort of registration.
             device: where to register.
             cache_dir: a folder for each registration's result, from which an interrupted fit resumes.
-            distributed: under ``torchrun``, share the work. Pass False where only one process calls this.
+            distributed: under ``torchrun``, share the work. A process that the others do not join fits alone.
             seed: picks the template's scans and the partners.
             progress: show progress bars.
         """
@@ -113,7 +113,7 @@ class GeodesicSubspace(FittedModel):
         settings = settings or RegistrationSettings()
         options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform, fold=fold)
-        with working(progress, cache_dir, distributed) as work:
+        with working(progress, cache_dir, distributed, cohort, template, options, strategy) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
             if strategy == "pairwise":

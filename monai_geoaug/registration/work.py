@@ -1,8 +1,6 @@
 """Run a fit's registrations: with progress, across processes, and resumably."""
 
 import contextlib
-import datetime
-import functools
 import hashlib
 import itertools
 import os
@@ -22,8 +20,6 @@ from monai_geoaug.io import atomic_path
 
 type Tensors = dict[str, Tensor]
 
-_PATIENCE = datetime.timedelta(days=1)  # One rank may finish its share long before another.
-_GROUPS = itertools.count()
 # Batches that each process runs between exchanges: enough to even out their speeds, and few enough to hold.
 _TURN = 16
 
@@ -50,7 +46,7 @@ def digest(*parts: Any) -> str:
     def add(part: Any) -> None:
         if isinstance(part, Tensor):
             part = part.detach().cpu().numpy()
-        if isinstance(part, np.ndarray):
+        if isinstance(part, np.ndarray) and not part.dtype.hasobject:
             hashed.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
         elif is_dataclass(part):
             add([type(part).__name__, *(getattr(part, field.name) for field in fields(part) if field.repr)])
@@ -60,37 +56,13 @@ def digest(*parts: Any) -> str:
             hashed.update(f"[{len(part)}".encode())
             for item in part:
                 add(item)
-        else:
+        elif isinstance(part, int | float | str | bytes | np.generic | None):
             hashed.update(f"{part!r},".encode())
+        else:
+            raise TypeError(f"Cannot hash a {type(part).__name__}: its repr may leave out content, or hold an address.")
 
     add(parts)
     return hashed.hexdigest()
-
-
-@functools.cache
-def _rendezvous() -> tuple[Any, int, int]:
-    return next(distributed.rendezvous("env://"))
-
-
-@contextlib.contextmanager
-def process_group(wanted: bool) -> Iterator[Any]:
-    """A group of all the processes that ``torchrun`` started, for messages on the host; None outside it."""
-    running = distributed.is_available() and distributed.is_initialized()
-    if not wanted or not (running or ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1)):
-        yield None
-        return
-    if not running:
-        # Keys left in the launcher's store would mislead the next group, ours or the user's, unless each has its own.
-        store, rank, ranks = _rendezvous()
-        prefix = f"monai_geoaug/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_GROUPS)}"
-        distributed.init_process_group(
-            "gloo", store=distributed.PrefixStore(prefix, store), rank=rank, world_size=ranks, timeout=_PATIENCE
-        )
-    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    try:
-        yield group
-    finally:
-        distributed.destroy_process_group(group if running else None)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from monai_geoaug.models.mgaug.learning import learn
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.sampler import Sampler
-from monai_geoaug.models.mgaug.settings import TrainingSettings, whole
+from monai_geoaug.models.mgaug.settings import MOST_MODES, TrainingSettings, whole
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
 from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.storage import State
@@ -107,13 +107,13 @@ class MGAug(FittedModel):
             device: where to register and to train.
             cache_dir: a folder for registrations and checkpoints, from which an interrupted fit resumes.
         """
-        count = None if num_modes == "auto" else whole("num_modes, unless it is 'auto',", num_modes, 1)
+        count = None if num_modes == "auto" else whole("num_modes, unless it is 'auto',", num_modes, 1, MOST_MODES)
         if not isinstance(training, TrainingSettings | None):
             raise TypeError(f"training must be a TrainingSettings, not {type(training).__name__}.")
         training, settings = training or TrainingSettings(), settings or cls.default_settings
         options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform, fold=fold)
-        with working(progress, cache_dir, distributed) as work:
+        with working(progress, cache_dir, distributed, cohort, template, options, count, training) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
             networks = [learn(fitter, fitted, group, count, training) for group in range(len(fitted.groups))]
@@ -186,7 +186,7 @@ class MGAug(FittedModel):
             chosen = dict.fromkeys(range(len(self.networks)), mode)
         only: list[int | None] = [None] * len(self.networks)
         for group, value in chosen.items():
-            only[group] = whole("mode", value, 0)
+            only[group] = whole("mode", value, 0, MOST_MODES)
             if value >= self.networks[group].sizes.modes:
                 raise ValueError(f"There is no mode {value}: modes count from 0, and num_modes is {self.num_modes}.")
         return self.with_networks(self.networks, posterior=False, only=only)

@@ -5,17 +5,19 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+MOST_STEPS, MOST_MODES, MOST_WIDTH = 10**7, 1000, 4096
 
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+def whole(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(value)
 
 
-def check_numbers(settings: Any, *, counts: dict[str, int], positive: tuple[str, ...]) -> None:
+def check_numbers(settings: Any, *, counts: dict[str, tuple[int, int]], positive: tuple[str, ...]) -> None:
     """Check a frozen dataclass's numbers, and make them Python's own, which JSON can hold."""
-    for name, least in counts.items():
-        object.__setattr__(settings, name, whole(name, getattr(settings, name), least))
+    for name, limits in counts.items():
+        object.__setattr__(settings, name, whole(name, getattr(settings, name), *limits))
     for name in positive:
         value = getattr(settings, name)
         if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
@@ -48,5 +50,10 @@ class TrainingSettings:
     max_modes: int = 10
 
     def __post_init__(self) -> None:
-        sizes = "batch_size", "latent_size", "epsilon_size", "hidden_size", "max_modes"
-        check_numbers(self, counts={"steps": 0, **dict.fromkeys(sizes, 1)}, positive=("learning_rate", "noise"))
+        # The cohort's size caps the last three, so a large number is a way to say "all".
+        counts = {
+            "steps": (0, MOST_STEPS),
+            **dict.fromkeys(("epsilon_size", "hidden_size"), (1, MOST_WIDTH)),
+            **dict.fromkeys(("batch_size", "latent_size", "max_modes"), (1, 10**6)),
+        }
+        check_numbers(self, counts=counts, positive=("learning_rate", "noise"))

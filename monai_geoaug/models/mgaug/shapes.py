@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import ShapeSpace
+from monai_geoaug.kernels import Padding, Source
 
 
 def packed(momenta: Tensor, logs: np.ndarray) -> Tensor:
@@ -41,6 +42,12 @@ def transformed(matrices: Tensor, points: Tensor) -> Tensor:
 
 def read(values: Tensor, points: Tensor, padding_mode: str = "border") -> Tensor:
     """Each of (batch, channels, *spatial) fields at its own (batch, dims, ...) voxel coordinates, differentiably."""
+    if torch.are_deterministic_algorithms_enabled():  # That mode forbids grid_sample's backward on CUDA.
+        if padding_mode == "zeros":
+            values, points = functional.pad(values, (1, 1) * points.shape[1]), points + 1
+        padding: Padding = "reflection" if padding_mode == "reflection" else "border"
+        pairs = zip(values, points.nan_to_num(0, 0, 0), strict=True)
+        return torch.stack([kernels.sample(Source(own, padding=padding), at) for own, at in pairs])
     sizes = kernels.upload(np.array(values.shape[2:]), points)
     # On a CPU, grid_sample's backward crashes the process at a NaN coordinate.
     unit = ((2 * points.movedim(1, -1) + 1) / sizes - 1).nan_to_num(0, 0, 0)

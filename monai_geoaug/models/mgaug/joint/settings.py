@@ -7,7 +7,7 @@ from typing import Literal
 from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.detail import check_detail
-from monai_geoaug.models.mgaug.settings import check_numbers
+from monai_geoaug.models.mgaug.settings import MOST_STEPS, check_numbers
 
 _PADDINGS = "border", "zeros", "reflection"
 
@@ -45,7 +45,7 @@ class JointSettings:
     detail: float = 0.0
 
     def __post_init__(self) -> None:
-        counts = {"batch_size": 1, "network_steps": 1, "augmenter_steps": 0}
+        counts = {"batch_size": (1, 2**16), "network_steps": (1, MOST_STEPS), "augmenter_steps": (0, MOST_STEPS)}
         check_numbers(self, counts=counts, positive=("learning_rate", "task_weight"))
         check_draw_options(self.t_range, None)
         check_detail(self.detail)

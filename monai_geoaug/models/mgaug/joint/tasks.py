@@ -22,7 +22,12 @@ def check_outputs(logits: Tensor, highest_class: int) -> None:
         )
 
 
+def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
+    """Through probabilities: given indices, torch uses NLLLoss, which its deterministic mode forbids on CUDA."""
+    return functional.cross_entropy(logits, one_hot(classes[:, None], logits))
+
+
 LOSSES: frozendict[str, Callable[[Tensor, Tensor], Tensor]] = frozendict(
-    classification=functional.cross_entropy, segmentation=DiceCELoss(softmax=True)
+    classification=_cross_entropy, segmentation=DiceCELoss(softmax=True)
 )
 """From the network's logits, and classes or each class's share of each voxel, to the mean loss."""

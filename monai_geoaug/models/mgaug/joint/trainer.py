@@ -18,7 +18,7 @@ from monai_geoaug.models.mgaug.joint.settings import JointSettings
 from monai_geoaug.models.mgaug.joint.tasks import LOSSES, check_outputs, one_hot
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
-from monai_geoaug.models.mgaug.settings import whole
+from monai_geoaug.models.mgaug.settings import MOST_STEPS, whole
 from monai_geoaug.models.mgaug.shapes import read
 from monai_geoaug.registration.pair import registering
 
@@ -73,7 +73,7 @@ def train_jointly(
         raise TypeError(f"Only an MGAug can learn from a task, not a {type(model).__name__}. Use MGAug.fit.")
     if task not in LOSSES:
         raise ValueError(f"task must be one of {sorted(LOSSES)}, not {task!r}.")
-    steps, settings, criterion = whole("steps", steps, 1), settings or JointSettings(), loss or LOSSES[task]
+    steps, settings, criterion = whole("steps", steps, 1, MOST_STEPS), settings or JointSettings(), loss or LOSSES[task]
     cohort = cohort_of(
         data, replace(model.fitted.options, class_key=class_key or model.class_key), transform, fold=fold
     )
