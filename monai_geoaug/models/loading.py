@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from monai_geoaug.models import storage
+from monai_geoaug.models import storage, validation
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.mgaug import MGAug
 from monai_geoaug.models.random import RandomGeodesics
@@ -29,9 +29,12 @@ def load_model(path_or_name: str | os.PathLike[str]) -> Model:
     if kind not in _KINDS:
         raise ValueError(f"{path} holds a model of the unknown kind {kind!r}. Upgrade monai-geoaug.")
     try:
+        validation.check_state(kind, state)
         model = _KINDS[kind].from_state(state)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a valid model: {error}. Restore it or fit again.") from error
+        validation.check_draws(model)
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"{path} is not a valid model: {cause}. Restore it or fit again.") from error
     model.__dict__["fingerprint"] = checksum[:16]
     return model
 

@@ -1,8 +1,10 @@
 """Model files: one safetensors file, with a JSON header, a format version and a checksum."""
 
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from monai_geoaug.io import atomic_path
 
 FORMAT_VERSION = 1
 _KEY = "monai_geoaug"
+_HEADER_ALLOWANCE = 2**22
 
 
 class State(NamedTuple):
@@ -47,26 +50,44 @@ def write(path: str | os.PathLike[str], kind: str, state: State) -> None:
             raise OSError(f"Cannot write {path}: {error}.") from error
 
 
-def read(path: str | os.PathLike[str]) -> tuple[str, State, str]:
-    """A file's kind, state and checksum. The tensors are copies, so the file may be replaced afterwards."""
+@contextlib.contextmanager
+def _parsing(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
-            if text is None:
-                raise ValueError(f"{path} is a safetensors file, but not a monai_geoaug model.")
-            header = json.loads(text)
-            if header["format_version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has format version {header['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade monai-geoaug."
-                )
-            names = file.keys()
-            state = State(header["config"], {name: file.get_tensor(name).clone() for name in names})
-        intact = checksum(header["kind"], state) == header["checksum"]
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        yield
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a model file ({error}). Restore it or fit again."
         ) from error
+
+
+def _check_header_length(path: str | os.PathLike[str]) -> None:
+    """Parsed JSON can take many times its length. A true header grows with the scans, but less than the tensors do."""
+    with open(path, "rb") as file:
+        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+    if length > size - length + _HEADER_ALLOWANCE:
+        raise ValueError(f"it claims a header of {length:,} bytes, and has {size:,} in all")
+
+
+def read(path: str | os.PathLike[str]) -> tuple[str, State, str]:
+    """A file's kind, state and checksum. The tensors are copies, so the file may be replaced afterwards."""
+    with _parsing(path):
+        _check_header_length(path)
+        opened = safetensors.safe_open(path, "pt")
+    with opened as file:
+        if (text := (file.metadata() or {}).get(_KEY)) is None:
+            raise ValueError(f"{path} is a safetensors file, but not a monai_geoaug model.")
+        with _parsing(path):
+            header = json.loads(text)
+            newer = header["format_version"] > FORMAT_VERSION
+        if newer:
+            raise ValueError(
+                f"{path} has format version {header['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade monai-geoaug."
+            )
+        with _parsing(path):
+            names = file.keys()
+            state = State(header["config"], {name: file.get_tensor(name).clone() for name in names})
+            intact = checksum(header["kind"], state) == header["checksum"]
     if not intact:
         raise ValueError(f"{path} is damaged: its content does not match its checksum. Restore it or fit again.")
-    return header["kind"], state, header["checksum"]
+    return str(header["kind"]), state, header["checksum"]

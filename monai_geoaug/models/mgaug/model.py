@@ -1,7 +1,6 @@
 """The fitted model, as transforms and the inferer use it."""
 
 import functools
-import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -134,12 +133,9 @@ class MGAug(FittedModel):
         config, tensors = dict(state.config), state.tensors
         recipe = config.pop("recipe")
         fitted, networks = Fit.from_state(config, tensors), []
-        for n, (atlas, only) in enumerate(zip(fitted.atlases, recipe["only"], strict=True)):
+        for n in range(len(fitted.atlases)):
             prefix = f"network.{n}."
             networks.append(Network.of({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}))
-            sizes = networks[-1].sizes
-            if sizes.momentum != math.prod(atlas.space.momentum_shape) or (only or 0) >= sizes.modes:
-                raise ValueError(f"its network {n} does not belong to its template")
         return cls(fitted, networks, Recipe(**{**recipe, "training": TrainingSettings(**recipe["training"])}))
 
     @property

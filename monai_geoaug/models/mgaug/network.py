@@ -28,6 +28,14 @@ class Sizes(NamedTuple):
     hidden: int
     modes: int
 
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Sizes:
+        """Those of the network with this ``state_dict``."""
+        (momentum, latent), (epsilon, hidden) = tensors[f"{prefix}readout"].shape, tensors[f"{prefix}beta.inner"].shape
+        return cls(
+            tensors[f"{prefix}mean"].numel(), momentum, latent, epsilon, hidden, tensors[f"{prefix}shares"].numel()
+        )
+
 
 def _zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float32)
@@ -77,8 +85,7 @@ class Network(nn.Module):
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Network:
         """The frozen network with this ``state_dict``."""
-        (momentum, latent), (epsilon, hidden) = tensors["readout"].shape, tensors["beta.inner"].shape
-        network = cls(Sizes(len(tensors["mean"]), momentum, latent, epsilon, hidden, len(tensors["shares"])))
+        network = cls(Sizes.of(tensors))
         try:
             network.load_state_dict(tensors)
         except RuntimeError as error:
