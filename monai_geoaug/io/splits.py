@@ -18,8 +18,9 @@ type Fold = int | Literal["all"] | None
 SPLIT_FILES = ("split.json", "splits.json")
 
 _FOLD_KEYS = frozenset({"fold", "kfold", "cvfold", "foldid"})
-_PART_KEYS = frozenset({"split", "subset", "set", "partition", "phase", "section", "datasplit", "fold"})
-_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?")
+_SPLIT_KEYS = frozenset({"split", "subset", "partition", "datasplit"})
+_PART_KEYS = _SPLIT_KEYS | {"set", "phase", "section", "fold"}
+_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?(?:e\+?0+)?")
 
 
 def check_fold(fold: Any) -> None:
@@ -68,7 +69,19 @@ def outside_fold(entries: list[Any], fold: Fold, source: object) -> list[Any]:
 
 def not_marked(entries: list[Any], source: object) -> list[Any]:
     """The entries that no key such as ``"split"`` marks for validation or testing."""
-    kept = [entry for entry in entries if "held out" not in map(words.part, _under(entry, _PART_KEYS))]
+    keys = [
+        key
+        for key in _SPLIT_KEYS
+        if any(words.part(text) == "training" for own in entries for text in _under(own, [key]))
+    ]
+
+    def is_held_out(entry: Any) -> bool:
+        # Beside "train", a part of any other name, such as "external", is not for training, unless it is "unlabelled".
+        if any(words.part(text) != "training" and "label" not in text.lower() for text in _under(entry, keys)):
+            return True
+        return "held out" in map(words.part, _under(entry, _PART_KEYS))
+
+    kept = [entry for entry in entries if not is_held_out(entry)]
     if 0 < len(kept) < len(entries):
         _tell(len(entries) - len(kept), source)
     return kept
