@@ -9,9 +9,9 @@ Conventions, which hold in the whole package:
   moves the other way.
 """
 
-from monai_geoaug.geometry.deformation import Deformation, Resampling
+from monai_geoaug.geometry.deformation import Deformation
 from monai_geoaug.geometry.grid import Grid
 from monai_geoaug.geometry.metric import GaussianMetric, Metric, SobolevMetric
 from monai_geoaug.geometry.shooting import ShapeSpace
 
-__all__ = ["Deformation", "GaussianMetric", "Grid", "Metric", "Resampling", "ShapeSpace", "SobolevMetric"]
+__all__ = ["Deformation", "GaussianMetric", "Grid", "Metric", "ShapeSpace", "SobolevMetric"]

@@ -46,10 +46,8 @@ def _share(value: Any, n: int, count: int) -> Any:
     return value[n] if listed and len(value) == count else value
 
 
-def joined(items: Sequence[Tensor], like: Any) -> Tensor:
-    """The batch of these images, with their affines and histories, and the other metadata of the batch ``like``."""
-    parts = [images.voxels(item) for item in items]
-    values = parts[0][None] if len(parts) == 1 else torch.stack(parts)
+def joined(items: Sequence[Tensor], values: Tensor, like: Any) -> Tensor:
+    """The items' ``values`` as a batch, with their affines and histories, and the other metadata of ``like``."""
     if not all(isinstance(item, MetaTensor) for item in items):
         return values
     described: Any = items

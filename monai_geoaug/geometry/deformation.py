@@ -1,9 +1,8 @@
 """A deformation of the world, and everything that can be done with one."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +14,11 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.grid import RAS_TO_LPS, Grid
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.kernels import LatticeMap, Source
+from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, companion_grid
+from monai_geoaug.geometry.resampling import Warp, resample
+from monai_geoaug.kernels import LatticeMap
 
 _SLAB_VOXELS = 1 << 16
-
-
-class Resampling(NamedTuple):
-    """One image to warp: its values, the grid they lie on, and the grid of the result."""
-
-    source: Source
-    grid: Grid
-    onto: Grid
 
 
 def realigned(mapping: LatticeMap, lattice: Grid) -> LatticeMap:
@@ -64,73 +57,47 @@ class Deformation:
         world, nothing = np.eye(grid.dims + 1), torch.zeros(grid.dims, *(1,) * grid.dims, dtype=torch.float32)
         return cls(LatticeMap(world, nothing, world if motion is None else np.linalg.inv(motion)), grid, grid)
 
-    def __call__(self, image: Image, mode: str = "bilinear", padding_mode: str | float = "border") -> Any:
+    def __call__(
+        self,
+        image: Image,
+        mode: str = "bilinear",
+        padding_mode: str | float = "border",
+        *,
+        label_affine: LabelAffine = None,
+    ) -> Any:
         """Warp a (channels, *spatial) image, keeping its type, dtype and device.
 
         Args:
             image: a MetaTensor on any grid, or a plain tensor or array on the grid that this was made for.
-            mode: ``"bilinear"``, ``"nearest"``, or ``"label"`` for the class with the most interpolation weight.
+            mode: ``"bilinear"``, ``"nearest"``, or ``"label"`` for smooth outlines between classes.
             padding_mode: ``"border"``, ``"reflection"``, ``"zeros"`` or a fill value.
+            label_affine: for a label with the scan's shape and another header: ``"image"`` if it lies on the scan
+                voxel for voxel, or ``"own"`` if its header is right.
         """
-        source = images.source_of(image, images.as_mode(mode), images.as_padding(padding_mode))
-        grid = self._grid_of(image)
+        check_label_affine(label_affine)
+        if isinstance(image, MetaTensor) and image.pending_operations:
+            raise ValueError("The image has pending lazy operations. Apply them first, with ApplyPending.")
+        source = images.source_of(images.voxels(image)[None], images.as_mode(mode), images.as_padding(padding_mode))
+        name, is_label = images.file_name(image, "The image to warp"), source.mode != "bilinear"
+        grid = companion_grid(image, None, self.source, name=name, is_label=is_label, label_affine=label_affine)
         onto = grid if self.target is self.source else self.target
-        values = images.shaped_like(self.resample([Resampling(source, grid, onto)])[0], image)
+        values = images.shaped_like(resample([source], [[Warp(self.pull, grid, onto)]])[0][0], image)
         if isinstance(image, MetaTensor):
             return images.with_metadata(values, image, grid.indices_of(onto))
         return values if isinstance(image, Tensor) else values.numpy()
 
-    def _grid_of(self, image: Image) -> Grid:
-        grid = Grid.of(image).flattened() if self.source.dims == 2 else Grid.of(image)
-        if grid.dims != self.source.dims:
-            raise ValueError(
-                f"A {self.source.dims}D deformation cannot warp an image of shape {tuple(image.shape)}. "
-                "Images have their channels first."
-            )
-        if isinstance(image, MetaTensor):
-            if image.pending_operations:
-                raise ValueError("The image has pending lazy operations. Apply them first, with ApplyPending.")
-            # Two crops of one such file are truly apart.
-            return self.source if not image.applied_operations and images.belongs_on(image, grid, self.source) else grid
-        if grid.shape != self.source.shape:
-            raise ValueError(
-                f"An image without metadata must have the spatial shape {self.source.shape} of the scan that this "
-                f"deformation was made for, not {grid.shape}. Pass a MetaTensor with its affine."
-            )
-        return self.source
-
-    def resample(self, jobs: Sequence[Resampling]) -> list[Tensor]:
-        """Warp several images. Those that share their grids and device share one pass over the voxels."""
-        results: dict[int, Tensor] = {}
-        for first, (source, grid, onto) in enumerate(jobs):
-            if first in results:
-                continue
-            group = {
-                n: job.source._replace(values=images.in_dims(job.source.values, grid))
-                for n, job in enumerate(jobs)
-                if n not in results
-                and job.source.values.device == source.values.device
-                and job.grid.matches(grid)
-                and job.onto.matches(onto)
-            }
-            if self.is_identity() and grid.matches(onto):
-                results.update((n, member.values.clone()) for n, member in group.items())
-                continue
-            if self.is_identity() and grid.aligns_with(onto):  # A mere crop or pad must not blur.
-                group = {n: member._replace(mode="nearest") for n, member in group.items()}
-            mapping = self.voxel_map(grid, onto, source.values.device)
-            results.update(zip(group, kernels.warp(mapping, onto.shape, list(group.values())), strict=True))
-        return [results[n] for n in range(len(jobs))]
-
     def is_identity(self) -> bool:
         """Whether this is the map that moves nothing by construction, as at t = 0."""
-        before, displacement, after, _ = self.pull
-        return displacement.numel() < len(after) and np.array_equal(after @ before, np.eye(len(after)))
+        return Warp(self.pull, self.source, self.source).is_copy()
 
-    def voxel_map(self, grid: Grid, onto: Grid, device: torch.device) -> LatticeMap:
-        """``pull``, from the voxels of ``onto`` to those of ``grid``, on a device."""
-        mapping = self.pull.between(onto.voxel_to_world, grid.world_to_voxel)
-        return mapping._replace(displacement=mapping.displacement.to(device, non_blocking=device.type != "cpu"))
+    def voxel_map(self, grid: Grid, onto: Grid) -> LatticeMap:
+        """``pull``, from the voxels of ``onto`` to those of ``grid``."""
+        return Warp(self.pull, grid, onto).voxel_map()
+
+    def seen_from(self, frame: np.ndarray) -> Deformation:
+        """The same deformation, in the world that the affine ``frame`` carries to this one's."""
+        back = np.linalg.inv(frame)
+        return Deformation(self.pull.between(frame, back), *[self.source.transformed(back)] * 2)
 
     def inverse(self) -> Deformation:
         """The deformation that undoes this one. It is solved point by point against this one, when it is used."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from monai.data import MetaTensor
+from nibabel.orientations import inv_ornt_aff, io_orientation
 from torch import Tensor
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -136,6 +137,18 @@ class Grid:
     def corners(self) -> np.ndarray:
         """The (2^dims, dims) world positions of the outermost voxel centres."""
         return moved(self.voxel_to_world, np.array(list(itertools.product(*((0, n - 1) for n in self.shape)))))
+
+    @property
+    def is_in_pixels(self) -> bool:
+        """Whether its world is its own voxel indices, as a picture's is."""
+        return np.array_equal(self.voxel_to_world, np.eye(self.dims + 1))
+
+    @functools.cached_property
+    def canonical(self) -> Grid:
+        """The same voxels, with their axes in the order and the sense of the world's."""
+        turns = io_orientation(self.voxel_to_world)
+        shape = tuple(self.shape[axis] for axis in turns[:, 0].argsort())
+        return Grid(shape, self.voxel_to_world @ inv_ornt_aff(turns, self.shape))
 
     def resized(self, shape: Sequence[int]) -> Grid:
         """The same field of view, divided into ``shape`` voxels."""

@@ -16,7 +16,7 @@ from monai_geoaug.kernels import Mode, Padding, Source
 Image = Tensor | np.ndarray
 
 # At a random offset, linear interpolation adds 1/12 of the Laplacian. The finest detail loses more than that.
-_INTERPOLATION_BLUR = 0.12
+INTERPOLATION_BLUR = 0.12
 _MODE_ALIASES = {"linear": "bilinear", "trilinear": "bilinear", "nearest-exact": "nearest"}
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _PADDINGS: dict[str, Padding] = {"border": "border", "reflection": "reflection", "zeros": 0.0}
@@ -53,26 +53,13 @@ def file_name(image: Any, otherwise: str = "") -> str:
     return str(getattr(image, "meta", {}).get("filename_or_obj") or otherwise)
 
 
-def is_unplaced(image: MetaTensor) -> bool:
-    """Whether it was saved with an identity affine, in RAS or LPS, or as a TIFF, whose dpi place nothing."""
-    saved = np.abs(torch.as_tensor(image.meta.get("original_affine", image.affine)).numpy(force=True))
-    return np.array_equal(saved, np.eye(len(saved))) or file_name(image).lower().endswith((".tif", ".tiff"))
-
-
-def belongs_on(image: MetaTensor, own: Grid, other: Grid) -> bool:
-    """Whether this is a label that was saved from a bare array of the other grid's shape, and so seems to lie apart."""
-    if own.shape != other.shape or own.matches(other):
-        return False
-    return not np.allclose(own.centre, other.centre, atol=1e-3) and is_unplaced(image)
-
-
 def picked(values: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """Each channel's values at some voxels, in a dtype that torch can compare."""
     signed, at = _SIGNED.get(values.dtype), cast(Any, (slice(None), *indices))
     return values[at] if signed is None else values.view(signed)[at].view(values.dtype).long()
 
 
-def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
+def source_of(image: Image, mode: Mode, padding: Padding, sharpen: float = 0.0) -> Source:
     values = voxels(image)
     if isinstance(padding, float) and not values.is_floating_point():
         low, high = (
@@ -80,10 +67,10 @@ def source_of(image: Image, mode: Mode, padding: Padding) -> Source:
         )
         if not (low <= padding <= high and padding.is_integer()):
             raise ValueError(f"The fill value {padding:g} does not fit {values.dtype}. Convert the image first.")
-    return Source(values, mode, padding)
+    return Source(values, mode, padding, sharpen if mode == "bilinear" else 0.0)
 
 
-def sharpened(values: Tensor, amount: float = _INTERPOLATION_BLUR, *, padding: Padding = "border") -> Tensor:
+def sharpened(values: Tensor, amount: float = INTERPOLATION_BLUR, *, padding: Padding = "border") -> Tensor:
     """(channels, *spatial) intensities with the detail that linear interpolation takes away, in their own dtype."""
     return kernels.sharpened(values, amount, padding)
 
@@ -126,3 +113,11 @@ def shaped_like(values: Tensor, image: Image) -> Tensor:
 def in_dims(values: Tensor, grid: Grid) -> Tensor:
     """``values`` with as many spatial axes as ``grid``, which may be a flattened volume of one slice."""
     return values if values.ndim == grid.dims + 1 else values.reshape(len(values), *grid.shape)
+
+
+def normal_axis(image: Image, grid: Grid) -> int | None:
+    """For a volume of one slice that lies on a 2D grid, the world axis across it."""
+    if image.ndim == grid.dims + 1:
+        return None
+    columns = np.delete(Grid.of(image).voxel_to_world[:3, :3], flat_axis(image.shape[1:]), 1)
+    return int(np.abs(np.cross(*columns.T)).argmax())

@@ -25,15 +25,24 @@ class Motion:
     def __init__(self, rotate_range: Range, scale_range: Range, translate_range: Range) -> None:
         ranges = {"rotate_range": rotate_range, "scale_range": scale_range, "translate_range": translate_range}
         self._bounds = np.stack([_bounds(name, given) for name, given in ranges.items()])
+        self._names_every_axis = np.array([[len(ensure_tuple(given)) == 3] for given in ranges.values()])
         self._still = not self._bounds.any()
         if self._bounds[1].min() <= -1:
             raise ValueError(f"scale_range is added to 1, so it must stay above -1, not {scale_range!r}.")
 
-    def draw(self, rng: np.random.RandomState, grid: Grid) -> np.ndarray | None:
-        """A world affine about the centre of ``grid``; None if there are no ranges."""
+    def draw(self, rng: np.random.RandomState, grid: Grid, normal: int | None = None) -> np.ndarray | None:
+        """A world affine about the centre of ``grid``; None if there are no ranges.
+
+        A slice across the world axis ``normal`` takes its own plane's entries of a range that names all three axes.
+        """
         if self._still:
             return None
-        angles, growth, shift = rng.uniform(self._bounds[..., 0], self._bounds[..., 1])
+        drawn = rng.uniform(self._bounds[..., 0], self._bounds[..., 1])
+        if normal is not None:
+            in_plane = drawn[:, [*np.delete(range(3), normal), normal]]
+            in_plane[0, 0] = drawn[0, normal] * (-1) ** normal
+            drawn = np.where(self._names_every_axis, in_plane, drawn)
+        angles, growth, shift = drawn
         matrix = about(affine.rotation(angles, grid.dims) * (1 + growth[: grid.dims]), grid.centre)
         matrix[:-1, -1] += shift[: grid.dims]
         return matrix

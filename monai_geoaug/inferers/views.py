@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis, homogeneous
+from monai_geoaug.geometry.provenance import with_trusted_affine
+from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Padding
-from monai_geoaug.models import Model, Tie, placement
+from monai_geoaug.models import Model, Tie
 from monai_geoaug.models.base import Placed
 from monai_geoaug.models.route import Request, Route
 
@@ -23,14 +25,10 @@ _SHARPNESS = 0.05  # Only a part of the blur, since most networks have been trai
 
 def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Placed:
     """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
-    if tie is None:
-        placed = model.tie_and_place(image, device=image.device, blind=True)
-    else:
-        placed = model.place(image, tie)
-        placed.confirm()
+    placed = model.tie_and_place(image, device=image.device, blind=True) if tie is None else model.place(image, tie)
     if not placed.tie.labelled:
         return placed
-    located = placement.vouched(images.in_dims(images.voxels(image), placed.grid), placed.grid)
+    located = with_trusted_affine(images.in_dims(images.voxels(image), placed.grid), placed.grid)
     return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
 
 
@@ -58,8 +56,10 @@ def sharpened(image: Tensor) -> Tensor:
 
 
 def warped(image: Tensor, grid: Grid, deformation: Deformation, padding: Padding) -> Tensor:
-    (values,) = deformation.resample([Resampling(images.source_of(image, "bilinear", padding), grid, grid)])
-    return images.shaped_like(values, image)
+    (values,) = resample(
+        [images.source_of(images.voxels(image)[None], "bilinear", padding)], [[Warp(deformation.pull, grid, grid)]]
+    )
+    return images.shaped_like(values[0], image)
 
 
 def places_in_view(scores: Tensor, grid: Grid, deformation: Deformation) -> Tensor:
@@ -70,4 +70,5 @@ def places_in_view(scores: Tensor, grid: Grid, deformation: Deformation) -> Tens
         plane = places_in_view(scores.squeeze(flat + 1), grid, deformation)
         return torch.stack([*plane[:flat], torch.zeros_like(plane[0]), *plane[flat:]]).unsqueeze(flat + 1)
     grid = grid if shape == grid.shape else grid.resized(shape)
-    return kernels.locate(deformation.inverse().voxel_map(grid, grid, scores.device), grid.shape)
+    push = deformation.inverse().voxel_map(grid, grid)
+    return kernels.locate(push._replace(displacement=push.displacement.to(scores.device)), grid.shape)

@@ -3,7 +3,7 @@
 from monai_geoaug.io.cohort import Cohort
 from monai_geoaug.io.discovery import list_items
 from monai_geoaug.io.files import stem
-from monai_geoaug.io.fingerprints import group_name, identify
+from monai_geoaug.io.fingerprints import group_name
 from monai_geoaug.io.headers import MAX_VOXELS
 from monai_geoaug.io.reading import read_image
 from monai_geoaug.io.scan import Scan, as_scan
@@ -16,7 +16,6 @@ __all__ = [
     "as_scan",
     "atomic_path",
     "group_name",
-    "identify",
     "label_paths",
     "list_items",
     "output_suffix",

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.images import Image, file_name
+from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine
 from monai_geoaug.io import discovery, files
-from monai_geoaug.io.fingerprints import group_name, identify, identify_source
+from monai_geoaug.io.fingerprints import group_name, of_id, of_path
 from monai_geoaug.io.headers import check_exists
+from monai_geoaug.io.identity import recorded_fingerprints
 from monai_geoaug.io.preprocessing import Preprocessing
 from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
 from monai_geoaug.io.splits import Fold
@@ -27,6 +29,7 @@ class Cohort:
         id_key: where every dictionary has a value that tells it from the others.
         class_key: where every dictionary has its class. It may be ``label_key``.
         fold: the fold to hold out, or ``"all"``. Data with folds needs it.
+        label_affine: where a label lies that has its image's shape and another header.
         labels: whether scans get their segmentations. If not, one is read only for a transform that lists its key.
     """
 
@@ -40,8 +43,11 @@ class Cohort:
         id_key: str | None = None,
         class_key: str | None = None,
         fold: Fold = None,
+        label_affine: LabelAffine = None,
         labels: bool = True,
     ) -> None:
+        check_label_affine(label_affine)
+        self._label_affine = label_affine
         entries, own = discovery.unpack(data, image_key, label_key, fold=fold)
         self._items = discovery.as_items(entries, image_key, label_key)
         self._image_key, self._label_key, self._labels = image_key, label_key, labels
@@ -83,16 +89,11 @@ class Cohort:
     def __getitem__(self, index: int) -> Scan:
         name = self.name(index)
         item = self._preprocess(self._items[index], name)
-        image = realised(item[self._image_key], name)
-        scan = scan_of(image, name)
+        scan = scan_of(realised(item[self._image_key], name), name)
         if self._labels and self._label_key in item:
             label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
-            scan = labelled(scan, realised(item[self._label_key], label_name), label_name)
-        identities = self._given_identities(index)
-        if not self._paths(index, self._image_key):
-            # With no file to go by, a pipeline shows the voxels as preprocessing leaves them.
-            identities = tuple(dict.fromkeys((*identities, *identify(image))))
-        return replace(scan, identities=identities, group=self._groups[index])
+            scan = labelled(scan, realised(item[self._label_key], label_name), label_name, self._label_affine)
+        return replace(scan, scan_id=self._ids[index], group=self._groups[index])
 
     def name(self, index: int) -> str:
         """What messages call the scan: its path as typed, or its place in ``data``."""
@@ -106,24 +107,29 @@ class Cohort:
     def in_memory(self, index: int) -> bool:
         return isinstance(self._items[index].get(self._image_key), Image)
 
-    def label_identity(self, index: int) -> str | None:
-        """The fingerprint of the scan's label file, if it has one."""
-        return next(identify_source(next(iter(self._paths(index, self._label_key)), None)), None)
+    def given(self, index: int) -> Image | None:
+        """The image of a scan that was given in memory, before any preprocessing."""
+        return realised(self._items[index][self._image_key], self.name(index)) if self.in_memory(index) else None
+
+    def image(self, index: int) -> Image:
+        """The scan's image after preprocessing, unchecked."""
+        return realised(self._preprocess(self._items[index], self.name(index))[self._image_key], self.name(index))
+
+    def scan_id(self, index: int) -> str | None:
+        return self._ids[index]
 
     def group(self, index: int) -> str | None:
         return self._groups[index]
 
-    def identities(self, index: int) -> tuple[str, ...]:
-        """The scan's fingerprints. Only a preprocessed image that has no file must be loaded for them."""
-        if self._preprocess.steps and not self._paths(index, self._image_key):
-            return self[index].identities
-        return self._given_identities(index)
+    def file_fingerprint(self, index: int, *, label: bool = False) -> str | None:
+        """That of the scan's file or of its label's, if it has one. No voxel is read."""
+        return of_path(next(iter(self._paths(index, self._label_key if label else self._image_key)), ""))
 
-    def _given_identities(self, index: int) -> tuple[str, ...]:
-        image = self._items[index].get(self._image_key)
-        if isinstance(image, Image):
-            return tuple(identify(realised(image, self.name(index)), self._ids[index]))
-        return tuple(identify_source(next(iter(files.paths_in(image)), None), self._ids[index]))
+    def fingerprints(self, index: int, scan: Scan) -> list[str]:
+        """All by which a model is to recognise ``scan``, which is ``self[index]``."""
+        path = next(iter(self._paths(index, self._image_key)), file_name(scan.source))
+        by_id = [] if scan.scan_id is None else [of_id(scan.scan_id)]
+        return by_id + recorded_fingerprints(self.given(index), path, scan.source)
 
     def _paths(self, index: int, key: str) -> list[str]:
         return files.paths_in(self._items[index].get(key))

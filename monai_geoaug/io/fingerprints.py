@@ -7,7 +7,7 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -41,23 +41,20 @@ def group_name(value: Any) -> str:
     return os.fsdecode(value) if isinstance(value, bytes) else str(value)
 
 
-def identify(image: Image, scan_id: Any = None) -> Iterator[str]:
-    """Yield the image's fingerprints, cheapest first: of its id, of the file it came from, and of its voxels."""
-    yield from identify_source(image.meta.get("filename_or_obj") if isinstance(image, MetaTensor) else None, scan_id)
-    if isinstance(image, np.ndarray) or image.device.type == "cpu":
-        yield _of_voxels(image)
+def of_id(scan_id: Any) -> str:
+    return digest([b"id", os.fsencode(group_name(scan_id))])
 
 
-def identify_source(path: Any, scan_id: Any = None) -> Iterator[str]:
-    """The fingerprints that need no voxels."""
-    if scan_id is not None:
-        yield digest([b"id", os.fsencode(group_name(scan_id))])
-    if isinstance(path, files.PathLike):
-        try:
-            found = _of_path(os.path.expanduser(path))
-        except OSError:
-            return
-        yield found
+def of_path(path: str) -> str | None:
+    """The fingerprint of a file's or a DICOM folder's bytes; None if there is none."""
+    try:
+        return _of_path(os.path.expanduser(path)) if path else None
+    except OSError:
+        return None
+
+
+def salted(fingerprint: str, purpose: str) -> str:
+    return digest([f"{purpose}:{fingerprint}".encode()])
 
 
 def digest(chunks: Iterable[Any]) -> str:
@@ -75,7 +72,8 @@ def _spread(length: int, count: int) -> np.ndarray:
     return np.sort((length // 2 + np.arange(count, dtype=np.int64) * step) % length)
 
 
-def _of_voxels(image: Image) -> str:
+def of_voxels(image: Image) -> str:
+    """The fingerprint of an image on the host: of its shape, its values and its affine."""
     if isinstance(image, Tensor):
         values = voxels(image).detach()
         array = (values.float() if values.dtype == torch.bfloat16 else values).numpy()

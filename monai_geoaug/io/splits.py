@@ -18,9 +18,8 @@ type Fold = int | Literal["all"] | None
 SPLIT_FILES = ("split.json", "splits.json")
 
 _FOLD_KEYS = frozenset({"fold", "kfold", "cvfold", "foldid"})
-_SPLIT_KEYS = frozenset({"split", "subset", "partition", "datasplit"})
-_PART_KEYS = _SPLIT_KEYS | {"set", "phase", "section", "fold"}
-_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?(?:e\+?0+)?")
+_PART_KEYS = frozenset({"split", "subset", "set", "partition", "phase", "section", "datasplit", "fold"})
+_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?")
 
 
 def check_fold(fold: Any) -> None:
@@ -69,19 +68,7 @@ def outside_fold(entries: list[Any], fold: Fold, source: object) -> list[Any]:
 
 def not_marked(entries: list[Any], source: object) -> list[Any]:
     """The entries that no key such as ``"split"`` marks for validation or testing."""
-    keys = [
-        key
-        for key in _SPLIT_KEYS
-        if any(words.part(text) == "training" for own in entries for text in _under(own, [key]))
-    ]
-
-    def is_held_out(entry: Any) -> bool:
-        # Beside "train", a part of any other name, such as "external", is not for training, unless it is "unlabelled".
-        if any(words.part(text) != "training" and "label" not in text.lower() for text in _under(entry, keys)):
-            return True
-        return "held out" in map(words.part, _under(entry, _PART_KEYS))
-
-    kept = [entry for entry in entries if not is_held_out(entry)]
+    kept = [entry for entry in entries if "held out" not in map(words.part, _under(entry, _PART_KEYS))]
     if 0 < len(kept) < len(entries):
         _tell(len(entries) - len(kept), source)
     return kept
@@ -92,11 +79,7 @@ def _tell(count: int, source: object) -> None:
 
 
 def nnunet_splits(folder: Path) -> Path | None:
-    """nnU-Net writes a raw dataset's folds into its folder of preprocessed data. A split file may list folds too."""
-    for path in filter(Path.is_file, (folder / name for name in SPLIT_FILES)):
-        content = datalists.read(path)
-        if isinstance(content, list) and any(datalists.section(own, "held out") for own in content):
-            return path
+    """nnU-Net writes a raw dataset's folds into its folder of preprocessed data."""
     folder = Path(os.path.abspath(folder))
     roots = [os.environ.get("nnUNet_preprocessed"), folder.parent.parent / "nnUNet_preprocessed"]  # noqa: SIM112
     places = [folder, *(Path(root, folder.name) for root in roots if root)]

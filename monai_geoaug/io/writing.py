@@ -17,7 +17,8 @@ lazy import SimpleITK
 lazy from PIL import Image
 
 from monai_geoaug.geometry.deformation import Deformation
-from monai_geoaug.geometry.images import is_unplaced, voxels
+from monai_geoaug.geometry.images import voxels
+from monai_geoaug.geometry.provenance import is_unplaced
 from monai_geoaug.io import files
 from monai_geoaug.io.reading import file_layout, read_image
 

@@ -1,21 +1,20 @@
 """Unlabelled scans that lend their appearance to labelled ones (Shen et al., section 4.2)."""
 
 import warnings
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, images
+from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.kernels import Source
-from monai_geoaug.models import placement
 from monai_geoaug.models.fitted import FittedModel
-from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.tie import Tie
 from monai_geoaug.registration.volume import gaussian_windows, linear_windows
 
@@ -27,31 +26,51 @@ _QUIET_SECONDS = 5
 
 
 class Donor(NamedTuple):
-    """One unlabelled scan: its (channels, *spatial) voxels, their grid, and its place in the model."""
+    """One unlabelled scan: its (channels, *spatial) voxels on a grid, and its template, pose and forward map."""
 
     name: str
     values: Tensor
     grid: Grid
-    tie: Tie
+    group: int
+    pose: np.ndarray
+    forward: Tensor
 
 
-def _tie(model: FittedModel, scan: Scan, device: torch.device | None) -> Tie:
-    index = model.fitted.find(scan.identities)
-    if index is None:
-        image = placement.vouched(scan.image, scan.grid) if scan.has_geometry else MetaTensor(scan.image)
-        return model.tie(image, device=device)
-    tie = model.member(index)
-    if index in model.fitted.outliers(tie.group):
+class Donors:
+    """Scans whose voxels and maps are one tensor, which loader workers share. They can be sent only some 250."""
+
+    def __init__(self, donors: Sequence[Donor]) -> None:
+        tensors = [tensor for donor in donors for tensor in (donor.values, donor.forward)]
+        self._all, self._shapes = torch.cat([each.flatten() for each in tensors]), [each.shape for each in tensors]
+        self._starts = np.cumsum([0, *(each.numel() for each in tensors)]).tolist()
+        self._places = [(donor.name, donor.grid, donor.group, donor.pose) for donor in donors]
+        self.names, self.groups = [donor.name for donor in donors], np.array([donor.group for donor in donors])
+
+    def __getitem__(self, index: int) -> Donor:
+        name, grid, group, pose = self._places[index]
+        values, forward = (
+            self._all[self._starts[n] : self._starts[n + 1]].view(self._shapes[n]) for n in (2 * index, 2 * index + 1)
+        )
+        return Donor(name, values, grid, group, pose, forward)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Donors:
+        return self
+
+
+def _donor(model: FittedModel, scan: Scan, row: int | None, device: torch.device | None) -> Donor:
+    tie = model.tie(scan.source, device=device) if row is None else model.member(row)
+    if row is not None and row in model.fitted.outliers(tie.group):
         raise PlacementError("It matched the template far worse than the other scans of the fit.")
-    return tie
+    grid = model.place(scan.source, tie, trust_affine=True).grid
+    return Donor(scan.name, scan.image, grid, tie.group, tie.pose, tie.maps[0])
 
 
-def donors_of(model: FittedModel, cohort: Cohort, device: torch.device | None, progress: bool) -> list[Donor]:
+def donors_of(model: FittedModel, cohort: Cohort, device: torch.device | None, progress: bool) -> Donors:
     """The scans of a cohort that register well. Those that were in the fit are only looked up."""
     donors, faults = [], []
-    for scan in tqdm(cohort, "Unlabelled scans", unit="scan", delay=_QUIET_SECONDS, disable=not progress):
+    for n, scan in enumerate(tqdm(cohort, "Unlabelled scans", unit="scan", delay=_QUIET_SECONDS, disable=not progress)):
         try:
-            donors.append(Donor(scan.name, scan.image, scan.grid, _tie(model, scan, device)))
+            donors.append(_donor(model, scan, model.row_in(cohort, n), device))
         except PlacementError as error:
             faults.append(f"{scan.name}: {error}")
     if not donors:
@@ -60,16 +79,17 @@ def donors_of(model: FittedModel, cohort: Cohort, device: torch.device | None, p
         warnings.warn(
             f"{len(faults)} of {len(cohort)} unlabelled scans are left out. The first is {faults[0]}", stacklevel=3
         )
-    return donors
+    return Donors(donors)
 
 
 def _points(model: FittedModel, donor: Donor, tie: Tie, deformation: Deformation, onto: Grid, like: Tensor) -> Tensor:
     """The donor's voxel for each of ``onto``: back along the geodesic, into the template, and out to the donor."""
     space, world = model.fitted.atlases[tie.group].space, np.eye(onto.dims + 1)
     pull = deformation.pull.between(onto.voxel_to_world, np.linalg.inv(tie.pose))
-    points = kernels.locate(pull._replace(displacement=pull.displacement.to(like.device)), onto.shape).flatten(1)
-    points = kernels.map_points(space.as_map(space.shoot(tie.momenta.to(points)).inverse[0]), points)
-    outward = space.as_map(donor.tie.maps[0].to(points)).between(world, donor.grid.world_to_voxel @ donor.tie.pose)
+    points = kernels.locate(pull._replace(displacement=kernels.upload(pull.displacement, like)), onto.shape).flatten(1)
+    inward = space.as_map(kernels.upload(space.shoot(tie.momenta).inverse[0], points))
+    points = kernels.map_points(inward, points)
+    outward = space.as_map(kernels.upload(donor.forward, points)).between(world, donor.grid.world_to_voxel @ donor.pose)
     return kernels.map_points(outward, points).view(-1, *onto.shape)
 
 
@@ -120,7 +140,7 @@ def lend(
         )
     own = warped.float()
     points = _points(model, donor, tie, deformation, onto, own)
-    lent = kernels.sample(Source(donor.values.to(own.device)), points)
+    lent = kernels.sample(Source(kernels.upload(donor.values, own)), points)
     lent = images.sharpened(lent) if sharpen else lent
     weight = kernels.inside(points, donor.grid.shape).float()
     (mean, deviation), (lent_mean, lent_deviation) = _moments(own, weight), _moments(lent, weight)

@@ -1,40 +1,49 @@
 """What every model of deformations offers."""
 
 import functools
+import json
 import math
 import numbers
 import os
-import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation, Grid
-from monai_geoaug.geometry.images import Image, file_name
+from monai_geoaug.geometry.images import Image, file_name, voxels
+from monai_geoaug.geometry.provenance import LabelAffine, PlacementError, believed_grid, companion_grid, grid_in
 from monai_geoaug.io import read_image
-from monai_geoaug.models import placement, storage
-from monai_geoaug.models.placement import PlacementError
+from monai_geoaug.models import signature, storage
 from monai_geoaug.models.route import FoldCount, Request, Route, realise
 from monai_geoaug.models.storage import State
 from monai_geoaug.models.tie import Tie
 
-type Check = tuple[Tensor, Callable[[Tensor], None]]
+
+class UnknownScanError(PlacementError):
+    """The model does not know a scan, or cannot register it. Any other ``PlacementError`` is the pipeline's mistake."""
 
 
 class Placed(NamedTuple):
-    """A tied image's grid, which holds only if ``checks`` pass: call ``confirm``."""
+    """A tied image's grid. ``frame`` is the affine to that world from the image's own, if its reader has another."""
 
     tie: Tie
     grid: Grid
-    checks: list[Check]
+    frame: np.ndarray | None = None
 
-    def confirm(self, fetched: Sequence[Tensor] | None = None) -> None:
-        """Run the checks now, on their tensors as already fetched from the device if they have been."""
-        for n, (points, check) in enumerate(self.checks):
-            check(points if fetched is None else fetched[n])
+    def grid_of(self, image: Image, reference: Image, key: Any, is_label: bool, label_affine: LabelAffine) -> Grid:
+        """The grid of another key of the sample whose ``reference`` image this is."""
+        grid = self.grid if self.frame is None else grid_in(reference, self.grid.dims)
+        name = f"{key!r} ({file_name(image, 'in memory')})"
+        own = companion_grid(image, reference, grid, name=name, is_label=is_label, label_affine=label_affine)
+        return self.grid if own is grid else own if self.frame is None else own.transformed(self.frame)
+
+    def in_own_world(self, deformation: Deformation) -> Deformation:
+        """A deformation of the scan, in the world of the image's own affine."""
+        return deformation if self.frame is None else deformation.seen_from(self.frame)
 
 
 def check_draw_options(t_range: Sequence[float] | None, num_targets: int | None) -> None:
@@ -50,8 +59,13 @@ def loaded(image: Any) -> Image:
     return image if isinstance(image, Image) else read_image(image)
 
 
-def _why_unknown(image: Image) -> str:
+def _why_unknown(image: Image, scan_id: Any) -> str:
     name = file_name(image)
+    if scan_id is not None:
+        return (
+            f"No fitted scan with the id {scan_id!r} looks like {name or 'the image'}: the id is new or was used "
+            "twice, or the image has no metadata and was flipped or cropped"
+        )
     if not name:
         return (
             "The image cannot be recognised: it has no file name in its metadata (PersistentDataset and "
@@ -110,6 +124,14 @@ class Model(ABC):
         """Whether this scan was fitted as a MetaTensor that no file vouched for either."""
         return False
 
+    def reader_frame(self, image: Image, tie: Tie, grid: Grid) -> np.ndarray | None:
+        """For a fitted scan whose reader has another world than the fit's had, the affine from the one to the other."""
+        return None
+
+    @functools.cached_property
+    def checks(self) -> signature.DeviceChecks:
+        return signature.DeviceChecks()
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Sixteen hex digits that identify the model's content. Saving and loading keep them."""
@@ -140,17 +162,31 @@ class Model(ABC):
         """Tie an image without registering it, and find its grid. ``trust_affine`` vouches for the image's own."""
         found = self.look_up(image, scan_id) if tie is None else self.own(tie)
         if found is None:
-            placement.grid_in(image, self.dims)
-            raise PlacementError(
-                f"{_why_unknown(image)}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of the random "
-                "transforms."
+            grid_in(image, self.dims)
+            raise UnknownScanError(
+                f"{_why_unknown(image, scan_id)}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of "
+                "the random transforms."
             )
         if not found.signature.numel():
-            return Placed(found, placement.grid_in(image, self.dims), [])
-        grid, points = placement.place(image, found, trust_affine=trust_affine or self.trusts_affine(found))
-        return Placed(
-            found, grid, [] if points is None else [(points, functools.partial(placement.check_signature, found))]
-        )
+            return Placed(found, grid_in(image, self.dims))
+        view = found.view
+        grid = believed_grid(image, view.dims, expected=view if trust_affine or self.trusts_affine(found) else None)
+        if grid is None:
+            if (shape := grid_in(image, view.dims).shape) != view.shape:
+                raise signature.changed(f"its shape has changed from {view.shape} to {shape}")
+            check = functools.partial(signature.check_orientation, found.signature, shape)
+            self.checks.submit(voxels(image).device, functools.partial(signature.read, image, view), check)
+            return Placed(found, view)
+        frame = self.reader_frame(image, found, grid)
+        grid = grid if frame is None else grid.transformed(frame)
+        if grid.matches(view):
+            return Placed(found, view, frame)  # The very grid that it gets without metadata, for equal results.
+        if not grid.overlaps(view):
+            raise PlacementError(
+                "The image's affine puts it outside the scan that it was tied as. Keep the affine as it was loaded, "
+                "or put GeodesicAlignd after the step that changes it."
+            )
+        return Placed(found, grid, frame)
 
     def tie_and_place(
         self, image: Image, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
@@ -166,9 +202,7 @@ class Model(ABC):
 
     def _place_own(self, image: Image, tie: Tie) -> Placed:
         """Place the scan that a tie was made from. An affine that gives the tie's own grid needs no other proof."""
-        placed = self.place(image, tie, trust_affine=tie.view.matches(placement.grid_in(image, tie.view.dims)))
-        placed.confirm()
-        return placed
+        return self.place(image, tie, trust_affine=tie.view.matches(grid_in(image, tie.view.dims)))
 
     def draw(
         self,
@@ -209,25 +243,22 @@ class Model(ABC):
         return self._realised(self.draw(placed.tie, rng, t_range, num_targets), placed)
 
     def _realised(self, route: Route, placed: Placed) -> Deformation:
-        placed.confirm()
-        return realise([Request(route, placed.grid)], self.folds)[0]
+        return placed.in_own_world(realise([Request(route, placed.grid)], self.folds)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return self
 
-    def __copy__(self) -> Model:
-        return _rebuilt(type(self), self.__dict__)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__
-
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickled apart: for a spawned worker torch would move each tensor to shared memory, and free the memory that
-        # this process's arrays still view.
-        return _rebuilt, (type(self), pickle.dumps(self.__getstate__()))
+        # As its file would hold it, so that a pipeline's hash is the same in every run. Tensors are pickled with their
+        # address, and each would cost a loader worker a file descriptor.
+        config, tensors = self.state()
+        arrays = {name: tensor.contiguous().numpy() for name, tensor in sorted(tensors.items())}
+        text = json.dumps(config, sort_keys=True, default=np.generic.item)
+        return _unpickled, (type(self), text, arrays, self.fingerprint)
 
 
-def _rebuilt(kind: type[Model], state: bytes | dict[str, Any]) -> Model:
-    model = object.__new__(kind)
-    model.__dict__.update(pickle.loads(state) if isinstance(state, bytes) else state)
+def _unpickled(kind: type[Model], config: str, arrays: dict[str, np.ndarray], fingerprint: str) -> Model:
+    tensors = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}
+    model = kind.from_state(State(json.loads(config), tensors))
+    model.__dict__["fingerprint"] = fingerprint
     return model

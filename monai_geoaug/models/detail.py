@@ -96,7 +96,7 @@ def with_detail(
     size, channel = request.route.space.size * _scale(request), rng.randint(len(image))
     lattice = _subdivided(lattice_for(request.route, request.grid), _CELL * size)
     with torch.no_grad(), kernels.full_precision():
-        mapping = deformation.voxel_map(grid, lattice, image.device)
+        mapping = deformation.voxel_map(grid, lattice)
         (seen,) = kernels.warp(mapping, lattice.shape, [Source(image[channel, None])])
         velocity = _velocity(_normalised(seen[0].cpu().float()), size / lattice.spacing, rng) * strength
         pull = realigned(deformation.pull._replace(displacement=deformation.pull.displacement.cpu()), lattice)

@@ -72,6 +72,7 @@ class Fit:
         channels: how many channels the scans had, or None if that varied.
         in_mm: whether any scan had an affine of its own.
         preprocessed: whether the scans went through a transform.
+        given_template: whether the template is the caller's own image, and no mean of the scans.
     """
 
     options: FitOptions
@@ -84,6 +85,7 @@ class Fit:
     channels: int | None
     in_mm: bool
     preprocessed: bool
+    given_template: bool = False
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:
@@ -98,9 +100,14 @@ class Fit:
             if all(self.identities[row] == self.identities[rows[0]] for row in rows)
         }
 
-    def find(self, identities: Iterable[str]) -> int | None:
+    @functools.cached_property
+    def fingerprints(self) -> frozenset[str]:
+        """Those of all scans, shared or not."""
+        return frozenset(name for names in self.identities for name in names)
+
+    def find(self, identities: Iterable[str | None]) -> int | None:
         """The row of the scan with any of these fingerprints."""
-        return next((self._index[name] for name in identities if name in self._index), None)
+        return next((self._index[name] for name in identities if name and name in self._index), None)
 
     @functools.cached_property
     def pose_logs(self) -> np.ndarray:
@@ -154,7 +161,9 @@ class Fit:
             tensors[f"template.{n}"] = torch.cat([image.values, trust.values])
             tensors[f"template.{n}.voxel_to_world"] = torch.from_numpy(image.grid.voxel_to_world)
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
+        names: tuple[str, ...]
         names = "groups", "identities", "label_identities", "typical_scores", "channels", "in_mm", "preprocessed"
+        names += ("given_template",) * self.given_template
         options = {**asdict(self.options), "settings": self.options.settings.config()}
         return State(
             {"options": options, "templates": templates, **{name: getattr(self, name) for name in names}}, tensors

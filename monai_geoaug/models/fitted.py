@@ -13,14 +13,18 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.images import Image, file_name
-from monai_geoaug.io import Cohort, Scan, as_scan, group_name, identify
+from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.images import Image, file_name, voxels
+from monai_geoaug.geometry.probes import Probes, nearest_voxels, read_voxels
+from monai_geoaug.geometry.provenance import PlacementError, believed_grid, grid_in
+from monai_geoaug.io import Cohort, Scan, as_scan, group_name
+from monai_geoaug.io.fingerprints import of_id, of_path
+from monai_geoaug.io.identity import contents, fingerprints_of
 from monai_geoaug.io.splits import Fold
-from monai_geoaug.models import placement
-from monai_geoaug.models.base import Model, Placed, loaded
+from monai_geoaug.models import readers, signature
+from monai_geoaug.models.base import Model, Placed, UnknownScanError, loaded
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitting import cohort_of, with_maps
-from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.tie import Tie
 from monai_geoaug.registration.atlas import Atlas
@@ -30,6 +34,9 @@ from monai_geoaug.registration.volume import Subject
 from monai_geoaug.registration.work import Tensors, joined
 
 _SHORTLIST = 3
+_RIVALS, _TEMPLATE_PROBES = 16, 600
+# The share of a signature's lead that an image with its id must keep, and the share that spares it a registration.
+_LEAST_LEAD, _SURE_LEAD = 0.2, 0.85
 
 
 class Membership(list[bool]):
@@ -77,10 +84,6 @@ class FittedModel(Model):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} scans, {self.dims}D, fingerprint={self.fingerprint})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A user's preprocessing may not pickle, and loader workers have no use for it.
-        return {**self.__dict__, "_transform": None, "_ties": {}}
-
     @property
     def through_template(self) -> bool:
         """Whether its ties hold maps from the template, rather than momenta to other scans."""
@@ -95,11 +98,21 @@ class FittedModel(Model):
         )
 
     def contains(self, data: Any) -> Membership:
-        """For each scan of ``data``, given as to ``fit`` or on its own, whether this model was fitted on it."""
+        """For each scan of ``data``, given as to ``fit`` or on its own, whether this model was fitted on it.
+
+        Its voxels count, whatever the file's name, format, header and order of axes.
+        """
         if isinstance(data, list | tuple) and not data:
             return Membership()
         cohort = self.images_of([data] if isinstance(data, Mapping | Image) else data)
-        return Membership(self.fitted.find(cohort.identities(n)) is not None for n in range(len(cohort)))
+        return Membership(self._contains(cohort, n) for n in range(len(cohort)))
+
+    def _contains(self, cohort: Cohort, index: int) -> bool:
+        known = self.fitted.fingerprints
+        if cohort.file_fingerprint(index) in known:
+            return True
+        image = cohort.image(index)
+        return self.row_of(image, cohort.scan_id(index)) is not None or not known.isdisjoint(contents(image))
 
     def images_of(
         self, data: Any, transform: Any = None, image_key: str | None = None, *, fold: Fold = "all"
@@ -125,12 +138,12 @@ class FittedModel(Model):
             data: the scans to keep, given as to ``fit``.
             fold: the fold of ``data`` to hold out, as for ``fit``.
             transform: the preprocessing of the first fit. A model that was loaded from a file needs it again.
-            arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``. A ``template`` that
-                the first fit was given must be given again.
+            arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``. A ``template`` or
+                ``label_affine`` that the first fit was given must be given again.
         """
-        cohort = cohort_of(data, self.fitted.options, transform or self._transform, fold=fold)
+        cohort = cohort_of(data, self.fitted.options, transform or self._transform, fold=fold, labels=False)
         for n in range(len(cohort)):
-            if self.fitted.find(cohort.identities(n)) is None:
+            if self.row_in(cohort, n) is None:
                 raise ValueError(f"{cohort.name(n)} is not among this model's scans, so it cannot be in a subset.")
         if self.fitted.preprocessed and not cohort.preprocessed:
             raise ValueError("This model was fitted on preprocessed scans. Pass the same transform= to subset().")
@@ -147,7 +160,7 @@ class FittedModel(Model):
         """The tie of the scan at this place in the fitted cohort."""
         row = {name: rows[index] for name, rows in self.fitted.scans.items()}
         if fault := self.fitted.fault(int(row["groups"]), row["poses"].numpy(), float(row["scores"])):
-            raise PlacementError(
+            raise UnknownScanError(
                 f"Scan {index} of the fit could not be registered: {fault}. Check its anatomy and its affine, or "
                 "leave it out of training."
             )
@@ -155,7 +168,7 @@ class FittedModel(Model):
             model=self.fingerprint,
             view=Grid(tuple(row["view_shapes"].tolist()), row["view_affines"].numpy()),
             pose=row["poses"].numpy(),
-            signature=row["signatures"].float() if "signatures" in row else placement.blank_signature(self.dims),
+            signature=row["signatures"].float() if "signatures" in row else signature.blank(self.dims),
             group=int(row["groups"]),
             index=index,
             score=float(row["scores"]),
@@ -166,21 +179,79 @@ class FittedModel(Model):
     def _member_fields(self, row: Tensors) -> dict[str, Any]:
         return {"momenta": row["momenta"][None], "maps": row["maps"]}
 
-    def look_up(self, image: Image, scan_id: Any = None) -> Tie | None:
-        index = self.fitted.find(identify(image, scan_id))
-        if index is not None and index not in self._ties:
+    def _member(self, index: int) -> Tie:
+        if index not in self._ties:
             self._ties[index] = self.member(index)
-        return None if index is None else self._ties[index]
+        return self._ties[index]
+
+    def look_up(self, image: Image, scan_id: Any = None) -> Tie | None:
+        row = self.row_of(image, scan_id)
+        return None if row is None else self._member(row)
+
+    def row_in(self, cohort: Cohort, index: int) -> int | None:
+        """``row_of`` for a scan of a cohort, which is read only if its file does not tell."""
+        row, given = self.fitted.find([cohort.file_fingerprint(index)]), cohort.given(index)
+        row = self.row_of(given) if row is None and given is not None else row
+        return self.row_of(cohort.image(index), cohort.scan_id(index)) if row is None else row
+
+    def row_of(self, image: Image, scan_id: Any = None, least_lead: float = _LEAST_LEAD) -> int | None:
+        """The place in the fitted cohort of the scan that an image shows.
+
+        Its file or its voxels tell. An id may have been used twice, so it counts only if nothing speaks against it.
+        """
+        fit = self.fitted
+        row = fit.find(fingerprints_of(image)) if len(self) else None
+        if row is not None or scan_id is None or (row := fit.find([of_id(scan_id)])) is None:
+            return row
+        file = of_path(file_name(image))
+        if file and not fit.scans["in_memory"][row] and file not in fit.identities[row] and not fit.preprocessed:
+            return None
+        view = self._member(row).view
+        grid = believed_grid(image, view.dims, expected=view) or view
+        if grid.shape != grid_in(image, view.dims).shape:
+            return row  # It cannot be placed, and ``place`` says why.
+        if not (fit.preprocessed or getattr(image, "applied_operations", None) or grid.matches(view)):
+            return None
+        seen, indices = nearest_voxels(moved(view.voxel_to_world, signature.indices(view.shape).T), grid)
+        others = [n for n in range(min(len(self), _RIVALS)) if n != row]
+        own, *rivals = fit.scans["signatures"][[row, *others]].numpy()[:, seen]
+
+        def is_own(values: Tensor) -> bool:
+            return signature.lead(values, own, np.array(rivals)) >= least_lead
+
+        def check(values: Tensor) -> None:
+            if not is_own(values):
+                raise UnknownScanError(f"A sample has the id {scan_id!r} of another scan in the fit. Make ids unique.")
+
+        device, read = voxels(image).device, functools.partial(read_voxels, image, grid, indices)
+        if device.type == "cpu" or least_lead == _SURE_LEAD:
+            return row if is_own(read()) else None
+        self.checks.submit(device, read, check)
+        return row
+
+    def reader_frame(self, image: Image, tie: Tie, grid: Grid) -> np.ndarray | None:
+        if tie.index < 0 or not readers.may_differ(image):
+            return None
+        member = self._member(tie.index)
+        if "template" not in member.derived:
+            template = self.fitted.atlases[tie.group].template.image.transformed(member.pose)
+            member.derived["template"] = Probes.of(template.values, template.grid, _TEMPLATE_PROBES)
+        # Looking at an image on a GPU waits for it, so that is done once for each scan.
+        if voxels(image).is_cpu or "frame" not in member.derived:
+            fitted = None if self.fitted.preprocessed else member.view
+            member.derived["frame"] = frame = readers.reader_frame(image, grid, fitted, member.derived["template"])
+            return frame
+        return member.derived["frame"]
 
     def trusts_affine(self, tie: Tie) -> bool:
         return tie.index >= 0 and bool(self.fitted.scans["in_memory"][tie.index])
 
     def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Placed | None:
-        known = self.look_up(image, scan_id)
-        if known is None or (blind and known.labelled):
+        row = self.row_of(image, scan_id, _SURE_LEAD)
+        if row is None or (blind and self._member(row).labelled):
             return None
-        placed = self._place_own(image, known)
-        return placed._replace(tie=placement.seen_as(known, image, placed.grid))
+        placed = self._place_own(image, self._member(row))
+        return placed._replace(tie=placed.tie.seen_as(image, placed.grid))
 
     def tie(
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
@@ -189,8 +260,8 @@ class FittedModel(Model):
         if placed := self._recognised(image, scan_id, blind):
             return placed.tie
         (tie,) = self.tie_all([image], groups=None if blind or group is None else [group], device=device)
-        known = self.look_up(image, scan_id)
-        return replace(tie, index=known.index) if known else tie
+        row = self.row_of(image, scan_id, _SURE_LEAD)
+        return tie if row is None else replace(tie, index=row)
 
     def tie_all(self, images: Sequence[Any], *, groups: Sequence[Any] | None = None, device: Any = None) -> list[Tie]:
         """Register many scans, in batches. For small images that is much faster than ``tie`` on each.
@@ -235,12 +306,7 @@ class FittedModel(Model):
                 f"The model is {self.dims}D, but {scan.name}, of shape {tuple(image.shape)}, is "
                 f"{scan.grid.dims}D. Fit a model on {scan.grid.dims}D images."
             )
-        invented = isinstance(image, MetaTensor) and placement.has_invented_affine(image)
-        if (
-            not placement.has_true_affine(image)
-            and self.fitted.in_mm
-            and (invented or placement.is_in_pixels(scan.grid))
-        ):
+        if believed_grid(image, self.dims, expected=self.fitted.atlases[0].template.grid) is None and self.fitted.in_mm:
             raise PlacementError(
                 f"The model was fitted in millimetres, but {scan.name} has lost its affine: ToNumpyd, "
                 "PersistentDataset and set_track_meta(False) drop it. Put GeodesicAlignd ahead of that step, and "
@@ -288,7 +354,7 @@ class FittedModel(Model):
     def _tied(self, scan: Scan, subject: Subject, group: int, found: Tensors, labelled: bool) -> Tie:
         pose, score = found["poses"][0].numpy(), float(found["scores"])
         if fault := self.fitted.fault(group, pose, score):
-            raise PlacementError(
+            raise UnknownScanError(
                 f"{scan.name} cannot be placed in this model: {fault}. It may show other anatomy or another "
                 "modality, or have a wrong affine. Fit a model on scans like it, or use RandomGeodesics."
             )
@@ -296,7 +362,7 @@ class FittedModel(Model):
             model=self.fingerprint,
             view=scan.grid,
             pose=pose,
-            signature=placement.signed(scan.image, scan.grid),
+            signature=signature.signature_of(scan.image, scan.grid),
             group=group,
             score=score,
             labelled=labelled,

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
-from monai_geoaug.io.splits import Fold
-from monai_geoaug.models import placement
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.route import return_maps
+from monai_geoaug.models.signature import signature_of
 from monai_geoaug.registration.atlas import Atlas
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
@@ -30,24 +29,25 @@ _VOTERS = 24
 _NAMES_SHOWN = 5
 
 
-def cohort_of(
-    data: Any, options: FitOptions, transform: Any = None, *, fold: Fold = None, labels: bool = True
-) -> Cohort:
+def cohort_of(data: Any, options: FitOptions, transform: Any = None, **arguments: Any) -> Cohort:
     keys = {name: getattr(options, name) for name in ("image_key", "label_key", "id_key", "class_key")}
-    return Cohort(data, transform=transform, fold=fold, labels=labels, **keys)
+    return Cohort(data, transform=transform, **keys, **arguments)
 
 
 def _task(cohort: Cohort, template: Any, settings: Sequence[Any]) -> dict[str, str]:
     """Digests of what the processes of one fit must share. Paths may differ between machines, so they do not count."""
     scans = [
-        (cohort.identities(n), cohort.group(n), cohort[n].label if cohort.in_memory(n) else cohort.label_identity(n))
+        (cohort.given(n), cohort[n].label)
+        if cohort.in_memory(n)
+        else (cohort.file_fingerprint(n), cohort.file_fingerprint(n, label=True))
         for n in range(len(cohort))
     ]
+    names = [(cohort.scan_id(n), cohort.group(n)) for n in range(len(cohort))]
     # Machines round differently, so a transform is judged by the gist of one result.
     first = cohort[0].image
     given = template if isinstance(template, Mapping) else {} if template is None else {None: template}
     return {
-        "data": digest(scans),
+        "data": digest(scans, names),
         "transforms": digest(tuple(first.shape), f"{first.double().square().mean():.2e}"),
         "templates": digest({group_name(name): as_scan(image).image for name, image in given.items()}),
         "settings": digest(settings),
@@ -91,7 +91,7 @@ def _described(scan: Scan, *, signed: bool) -> Tensors:
         "channels": torch.tensor(len(scan.image)),
     }
     if signed:
-        row["signatures"] = placement.signed(scan.image, scan.grid).half()
+        row["signatures"] = signature_of(scan.image, scan.grid).half()
     return {name: value[None] for name, value in row.items()}
 
 
@@ -153,11 +153,12 @@ class Fitter:
             atlases=[atlas.to("cpu") for atlas in atlases],
             scans=scans,
             identities=[identities[n] for n in range(len(self.cohort))],
-            label_identities=[self.cohort.label_identity(n) for n in range(len(self.cohort))],
+            label_identities=[self.cohort.file_fingerprint(n, label=True) for n in range(len(self.cohort))],
             typical_scores=[float(scans["scores"][own].quantile(0.5)) for own in members],
             channels=channels[0] if len(channels) == 1 else None,
             in_mm=not (scans["view_affines"] == torch.eye(self.dims + 1)).all(),
             preprocessed=self.cohort.preprocessed,
+            given_template=template is not None,
         )
         scans["targets"] = self._targets(fit, members, chosen)
         return fit
@@ -192,7 +193,7 @@ class Fitter:
             found = self.work.cached(_place, atlas, [self.subject(scan) for scan in scans])
             found |= joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])
             found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
-            return found, [list(scan.identities) for scan in scans]
+            return found, list(map(self.cohort.fingerprints, at, scans, strict=True))
 
         identities: dict[int, list[str]] = {}
         for at, (found, names) in self.work.map("Registering", task, members, atlas.batch):

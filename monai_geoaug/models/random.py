@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 
 from monai_geoaug.geometry import GaussianMetric, Grid, Metric, ShapeSpace
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.metric import metric_config, metric_from
-from monai_geoaug.models import placement
+from monai_geoaug.geometry.provenance import grid_in, loaded_grid, went_through
 from monai_geoaug.models.base import Model, loaded
 from monai_geoaug.models.route import Route
 from monai_geoaug.models.storage import State
@@ -22,15 +21,14 @@ _CELLS = 16  # Along the side of a cube as large as the scan.
 
 
 def _field_of_view(image: Image, grid: Grid) -> Grid:
-    """The grid that the image had in its file, so that a crop of it gets a crop of the same deformation."""
-    meta = image.meta if isinstance(image, MetaTensor) and not placement.was_transposed(image) else {}
-    if "original_affine" not in meta or np.ndim(meta.get("spatial_shape", 0)) != 1:
+    """The grid that the image had in its file, so that a crop of it gets a crop of the same deformation.
+
+    After ``Orientationd`` it follows the world's axes, as it does for the plain tensor that a disk cache hands out.
+    """
+    view = None if went_through(image, "Transpose") else loaded_grid(image)
+    if view is None or not (view is grid or (view.dims == grid.dims and view.overlaps(grid))):
         return grid
-    shape = np.asarray(meta["spatial_shape"]).tolist()
-    if len(shape) not in (2, 3):
-        return grid
-    view = Grid.from_affine(shape, meta["original_affine"], meta.get("space", "RAS")).flattened()
-    return view if view is grid or (view.dims == grid.dims and view.overlaps(grid)) else grid
+    return view.canonical if went_through(image, "Orientation") else view
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,14 +84,14 @@ class RandomGeodesics(Model):
         return cls(magnitude=state.config["magnitude"], metric=metric_from(state.config["metric"]))
 
     def look_up(self, image: Image, scan_id: Any = None) -> Tie:
-        view = _field_of_view(image, placement.grid_in(image, None))
+        view = _field_of_view(image, grid_in(image, None))
         return _tie(self.fingerprint, view.shape, view.voxel_to_world.tobytes())
 
     def tie(
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
     ) -> Tie:
         image = loaded(image)
-        return placement.seen_as(self.look_up(image), image, placement.grid_in(image, None))
+        return self.look_up(image).seen_as(image, grid_in(image, None))
 
     def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
         space, spread = _spectrum(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)

@@ -146,16 +146,6 @@ def _fold_free(request: Request) -> tuple[Deformation, int]:
     raise RuntimeError("The deformation folds however short it is made: the scan's tie is damaged. Tie the scan again.")
 
 
-def fetch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The tensors on the host, after a single wait for their device."""
-    away = [tensor for tensor in tensors if not tensor.is_cpu]
-    if not away:
-        return tensors
-    flat = torch.cat([tensor.flatten().float().to(away[0].device) for tensor in away]).cpu()
-    parts = iter(flat.split([tensor.numel() for tensor in away]))
-    return [tensor if tensor.is_cpu else next(parts).view(tensor.shape) for tensor in tensors]
-
-
 def realise(requests: Sequence[Request], count: FoldCount) -> list[Deformation]:
     """Shoot routes, on the host. One that would fold is integrated more finely, and then shortened until it does not.
 

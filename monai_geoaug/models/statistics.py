@@ -1,5 +1,6 @@
 """A population's template and truncated shape statistics: a model that holds nothing of any one scan."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.storage import State
 from monai_geoaug.models.tie import Tie
+lazy from monai_geoaug.models import loading
 
 _LEAST_SCANS = 10
 
@@ -38,39 +40,50 @@ class ShapeStatistics(FittedModel):
     @classmethod
     def of(
         cls,
-        model: FittedModel,
+        model: FittedModel | str | os.PathLike[str],
         components: int | None = None,
         card: Mapping[str, str] | None = None,
         *,
         guided: bool = False,
         spread: float = 1.0,
+        public_template: bool = False,
     ) -> ShapeStatistics:
         """Summarise a fitted model, so that it can be shared.
 
         Args:
-            model: a model of one class, with at least ten usable scans.
+            model: a model of one class with at least ten usable scans, or the path of one.
             components: how many principal modes of deformation to keep. It is at most half the number of scans,
                 which is the default, so that no one's shape lies in their span.
             card: text to keep with the model.
             guided: use the momenta that labels guided. They vary more truly, but then the model must never be used
                 at test time on its own cohort.
             spread: what to multiply the modes of deformation by. A smooth registration finds too little variation.
+            public_template: that the image which the fit was given as ``template`` shows no patient, and may be shared.
         """
-        fit = model.fitted
+        fitted = loading.as_model(model)
+        if not isinstance(fitted, FittedModel) or isinstance(fitted, ShapeStatistics):
+            raise ValueError(f"{fitted!r} holds no scans to summarise. Pass a GeodesicSubspace or an MGAug model.")
+        fit = fitted.fitted
+        if fit.given_template and not public_template:
+            raise ValueError(
+                "The model's template is the image that its fit was given, which the statistics would share. Fit "
+                "without template=, or pass public_template=True if that image is a public atlas."
+            )
         rows = fit.targets[0]
-        if len(fit.groups) > 1 or len(rows) < _LEAST_SCANS:
+        distinct = len({fit.identities[row][-1] for row in rows if fit.identities[row]})
+        if len(fit.groups) > 1 or distinct < _LEAST_SCANS:
             raise ValueError(
                 f"Shape statistics need one class of at least {_LEAST_SCANS} scans, "
-                f"not {len(fit.groups)} with {len(rows)}."
+                f"not {len(fit.groups)} with {distinct}."
             )
-        components = len(rows) // 2 if components is None else components
-        if not 1 <= components <= len(rows) // 2:
+        components = distinct // 2 if components is None else components
+        if not 1 <= components <= distinct // 2:
             raise ValueError(
-                f"components must be from 1 to {len(rows) // 2}, half the number of scans, not {components}."
+                f"components must be from 1 to {distinct // 2}, half the number of scans, not {components}."
             )
         momenta = _modes(fit.momenta(blind=not guided)[rows].double(), components)
         momenta[1:] *= spread
-        logs = _modes(torch.from_numpy(fit.pose_logs[rows]), min(model.dims**2, len(rows) // 2))
+        logs = _modes(torch.from_numpy(fit.pose_logs[rows]), min(fitted.dims**2, len(rows) // 2))
         return cls(fit.without_scans(), momenta.half(), logs, len(rows), card or {})
 
     @property

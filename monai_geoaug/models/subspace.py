@@ -1,7 +1,7 @@
 """Geodesic subspaces: convex combinations of the momenta that link real scans (Shen et al., section 3)."""
 
-import copy
 import os
+import pickle
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import Deformation
+from monai_geoaug.geometry.provenance import LabelAffine, PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.io.splits import Fold
 from monai_geoaug.models import pairwise
@@ -17,7 +18,6 @@ from monai_geoaug.models.base import loaded
 from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.fitting import Fitter, cohort_of, working
-from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.route import Route, pose_log
 from monai_geoaug.models.storage import State
 from monai_geoaug.models.tie import Tie
@@ -71,6 +71,7 @@ class GeodesicSubspace(FittedModel):
         transform: Any = None,
         image_key: str = "image",
         label_key: str = "label",
+        label_affine: LabelAffine = None,
         id_key: str | None = None,
         class_key: str | None = None,
         channel: int | None = None,
@@ -95,6 +96,8 @@ class GeodesicSubspace(FittedModel):
             transform: deterministic preprocessing, so as to fit on what the network will see.
             image_key: where a dictionary has its image.
             label_key: where it has its segmentation. Labels guide registration where they correspond.
+            label_affine: for a label with its image's shape and another header: ``"image"`` if it lies on the image
+                voxel for voxel, or ``"own"`` if its header is right. Without it, such a label is an error.
             id_key: where it has a unique id, for scans that have no file to be recognised by.
             class_key: where it has its class. Each class gets its own template and its own variation.
             channel: which channel to register; by default the first, or a colour picture's brightness.
@@ -112,7 +115,7 @@ class GeodesicSubspace(FittedModel):
             raise ValueError(f"strategy must be 'atlas' or 'pairwise', not {strategy!r}.")
         settings = settings or RegistrationSettings()
         options = FitOptions.among(locals())
-        cohort = cohort_of(data, options, transform, fold=fold)
+        cohort = cohort_of(data, options, transform, fold=fold, label_affine=label_affine)
         with working(progress, cache_dir, distributed, cohort, template, options, strategy) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
@@ -143,9 +146,18 @@ class GeodesicSubspace(FittedModel):
 
         A model file holds no scan, so a loaded model needs its training scans again, with their preprocessing.
         """
-        model = copy.copy(self)
-        model._references = cohort_of(data, self.fitted.options, transform or self._transform, fold="all")
-        return model
+        references = cohort_of(data, self.fitted.options, transform or self._transform, fold="all", labels=False)
+        return type(self)(self.fitted, self._transform, references)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A user's preprocessing may not pickle. Workers need the references only to tie unseen scans.
+        try:
+            return *super().__reduce__(), pickle.dumps(self._references)
+        except pickle.PicklingError, AttributeError, TypeError:
+            return super().__reduce__()
+
+    def __setstate__(self, references: bytes) -> None:
+        self._references = pickle.loads(references)
 
     def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:
         """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre."""
@@ -179,8 +191,9 @@ class GeodesicSubspace(FittedModel):
         if self.strategy == "atlas":
             return super()._new_fields(scan, subject, group, found)
         fit, cohort = self.fitted, self._references
-        rows = {} if cohort is None else {fit.find(cohort.identities(n)): n for n in range(len(cohort))}
-        candidates = [row for row in fit.targets[group].tolist() if row in rows and row != fit.find(scan.identities)]
+        rows = {} if cohort is None else {self.row_in(cohort, n): n for n in range(len(cohort))}
+        own = self.row_of(scan.source, scan.scan_id)
+        candidates = [row for row in fit.targets[group].tolist() if row in rows and row != own]
         if cohort is None or not candidates:
             raise PlacementError(
                 f"To tie {scan.name}, a pairwise model must register it to some of the scans it was fitted on. Give "

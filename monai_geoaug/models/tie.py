@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous
+from monai_geoaug.geometry.images import Image
+from monai_geoaug.models.signature import signature_of
 
 _PARTS = 7
 _MOST_AXES = 5
@@ -79,6 +81,10 @@ class Tie:
         tie = cls(**opening, signature=signature, momenta=momenta, partners=partners, maps=maps)
         tie.__dict__["derived"] = derived
         return tie
+
+    def seen_as(self, image: Image, grid: Grid) -> Tie:
+        """This tie, with the grid and the signature that its scan has in this image of it."""
+        return replace(self, view=grid, signature=signature_of(image, grid))
 
     @functools.cached_property
     def derived(self) -> dict[str, Any]:

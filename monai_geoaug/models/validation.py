@@ -11,7 +11,7 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid, ShapeSpace
 from monai_geoaug.geometry.metric import metric_from
-from monai_geoaug.models import placement
+from monai_geoaug.models import signature
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitted import FittedModel
@@ -150,7 +150,7 @@ def _check_scans(tensors: Mapping[str, Tensor], space: ShapeSpace, count: int, g
         **dict.fromkeys(("momenta", "blind_momenta"), Spec(torch.float32, momentum, *bounds)),
     }
     if "scans.signatures" in tensors:
-        rows["signatures"] = Spec(torch.float16, tuple(placement.blank_signature(dims).shape), -1, 1)
+        rows["signatures"] = Spec(torch.float16, tuple(signature.blank(dims).shape), -1, 1)
     if "scans.pair_momenta" in tensors:
         logs = tensors["scans.pair_partners"]
         rows["pair_partners"] = Spec(torch.float32, (range(1, 1000), dims, dims), *bounds)

@@ -1,6 +1,7 @@
 """Register one scan to another."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,7 +58,8 @@ def register(
         check_same_dims(*scans)
         source, still = (subject_of(scan, channel, device) for scan in scans)
         pull = pull_between(source, still, settings or RegistrationSettings())
-    return Deformation(pull._replace(displacement=pull.displacement.cpu()), source.grid, still.grid)
+    # A copy, since two scans with one header share a grid, and a target that is the source itself is none.
+    return Deformation(pull._replace(displacement=pull.displacement.cpu()), source.grid, copy.copy(still.grid))
 
 
 def check_same_dims(*scans: Scan) -> None:

@@ -14,7 +14,7 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid, affine
 from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
-from monai_geoaug.io.scan import label_beside, realised
+from monai_geoaug.io.scan import label_values, realised
 from monai_geoaug.kernels import Source
 from monai_geoaug.registration import lesions
 from monai_geoaug.registration.affine import MOST_STRETCH
@@ -59,8 +59,8 @@ class Panel:
     ) -> Panel:
         """``labels`` are the scans' segmentations as the user gave them."""
         names = [f"the label of {scan.name}" for scan in scans]
-        given = zip(scans, labels, names, strict=True)
-        arrays, grids = zip(*(label_beside(scan, realised(own, name), name) for scan, own, name in given), strict=True)
+        grids = [scan.label_grid or scan.grid for scan in scans]
+        arrays = list(map(label_values, map(realised, labels, names, strict=True), grids, names, strict=True))
         palette, indices = numbered(arrays, names)
         sources = []
         for scan, array, classes, grid, name in zip(scans, arrays, indices, grids, names, strict=True):

@@ -18,6 +18,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug.geometry.images import Image
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io import Cohort, Scan, discovery, label_paths, list_items, stem, write_label
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.scan import realised, scan_of
@@ -68,6 +69,7 @@ def propagate_labels(
     fold: Fold = None,
     image_key: str = "image",
     label_key: str = "label",
+    label_affine: LabelAffine = None,
     channel: int | None = None,
     lesion_labels: Collection[int] | int | None = None,
     ignore_label: int | None = None,
@@ -87,6 +89,7 @@ def propagate_labels(
         fold: the fold of ``data`` to hold out, as for ``fit``. Its scans neither give labels nor get any.
         image_key: where a dictionary has its image.
         label_key: where it has its segmentation, if it has one.
+        label_affine: as for ``fit``.
         channel: which channel to compare; by default the first, or a colour picture's brightness.
         lesion_labels: label values that are not carried to other patients. Their voxels are not compared and do not
             vote. Where no other labelled scan shows what lies there, the class around the lesion fills in.
@@ -112,7 +115,7 @@ def propagate_labels(
     ignore_label = discovery.ignore_label(data) if ignore_label is None else ignore_label
     lesions = _lesions(lesion_labels, ignore_label)
     items = list_items(data, image_key, label_key, fold=fold)
-    cohort = Cohort(items, image_key=image_key, label_key=label_key, fold="all")
+    cohort = Cohort(items, image_key=image_key, label_key=label_key, fold="all", label_affine=label_affine)
     known = [n for n, item in enumerate(items) if label_key in item]
     wanted = [n for n, item in enumerate(items) if label_key not in item]
     if not known:

@@ -83,6 +83,7 @@ def template_cases(model: Model) -> list[Case]:
             momenta=torch.zeros(1, *atlas.space.momentum_shape),
             maps=torch.zeros(2, grid.dims, *lattice.shape),
         )
-        scan = Scan("Template" if name is None else f"Template of class {name}", values, grid)
-        cases.append(Case(MetaTensor(values, torch.tensor(grid.voxel_to_world)), None, scan, tie, layout))
+        image = MetaTensor(values, torch.tensor(grid.voxel_to_world))
+        scan = Scan("Template" if name is None else f"Template of class {name}", values, grid, image)
+        cases.append(Case(image, None, scan, tie, layout))
     return cases

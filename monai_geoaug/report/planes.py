@@ -8,7 +8,6 @@ import numpy as np
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous, moved
 from monai_geoaug.io import Scan, files
-from monai_geoaug.models.placement import is_in_pixels
 
 PLANES = ("sagittal", "coronal", "axial")
 """In the order of the world axes that they cut across."""
@@ -33,7 +32,7 @@ class Plane(NamedTuple):
 def layout_of(scan: Scan) -> Layout:
     if files.suffix(scan.name) in files.PICTURES:
         return "picture"
-    return "array" if is_in_pixels(scan.grid) else "world"
+    return "array" if scan.grid.is_in_pixels else "world"
 
 
 def plane_through(scan: Scan, layout: Layout, name: str | None = None) -> Plane:

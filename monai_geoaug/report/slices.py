@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.geometry import Deformation, Grid, Resampling
+from monai_geoaug.geometry import Deformation, Grid
 from monai_geoaug.io import Scan
 from monai_geoaug.kernels import Source
 from monai_geoaug.registration.volume import Volume, gaussian_windows
@@ -59,11 +60,12 @@ def original(scan: Scan) -> Shown:
 
 def deformed(caption: str, scan: Scan, deformation: Deformation) -> Shown:
     """The scan resampled on its own voxels, so that the picture shows what a network would get."""
-    jobs = [Resampling(Source(scan.image), scan.grid, scan.grid)]
-    if scan.label is not None and scan.label_grid is not None:
-        jobs.append(Resampling(Source(scan.label[None], "label"), scan.label_grid, scan.label_grid))
-    image, *label = deformation.resample(jobs)
-    return Shown(caption, replace(scan, image=image, label=label[0][0] if label else None), deformation)
+
+    def warped(source: Source, grid: Grid) -> Tensor:
+        return kernels.warp(deformation.voxel_map(grid, grid), grid.shape, [source])[0]
+
+    label = None if scan.label is None else warped(Source(scan.label[None], "label"), scan.label_grid or scan.grid)[0]
+    return Shown(caption, replace(scan, image=warped(Source(scan.image), scan.grid), label=label), deformation)
 
 
 def strip(
@@ -112,7 +114,7 @@ def _classes(scan: Scan, page: Grid) -> np.ndarray:
 
 
 def _origins(deformation: Deformation, page: Grid) -> np.ndarray:
-    return _on_page(kernels.locate(deformation.voxel_map(page, page, torch.device("cpu")), page.shape)[:2], page)
+    return _on_page(kernels.locate(deformation.voxel_map(page, page), page.shape)[:2], page)
 
 
 def _growth(deformation: Deformation, page: Grid) -> np.ndarray:

@@ -9,9 +9,9 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform
 
 from monai_geoaug.geometry import images
-from monai_geoaug.models import placement
+from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, check_label_affine, grid_in
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable, grid_beside, output, ready
+from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable, output, ready
 
 
 class GeodesicAlignd(MapTransform):
@@ -27,6 +27,7 @@ class GeodesicAlignd(MapTransform):
         id_key: where a sample has its id. By default, the one that the model was fitted with.
         class_key: where a training sample has its class. By default, the one that the model was fitted with. A sample
             without it gets the most similar class's template.
+        label_affine: as for ``RandGeodesicDeformd``.
         device: where to register.
         allow_missing_keys: tie whichever key is present, if any is.
     """
@@ -39,11 +40,14 @@ class GeodesicAlignd(MapTransform):
         tie_key: Hashable = TIE_KEY,
         id_key: Hashable | None = None,
         class_key: Hashable | None = None,
+        label_affine: LabelAffine = None,
         device: str | torch.device | None = None,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
         self.model, self.tie_key, self.device = as_model(model), tie_key, as_device(device)
+        check_label_affine(label_affine)
+        self.label_affine = label_affine
         self.id_key = self.model.id_key if id_key is None else id_key
         self.class_key = self.model.class_key if class_key is None else class_key
 
@@ -60,9 +64,13 @@ class GeodesicAlignd(MapTransform):
         result[self.tie_key] = placed.tie.to_tensor()
         for key, given in present.items():
             result[key] = output(images.voxels(given), given)
-            grid = placed.grid if given is image else grid_beside(given, key, image, placed)
-            if isinstance(result[key], MetaTensor) and placement.grid_in(given, grid.dims).matches(grid):
-                result[key].meta[placement.VOUCHED] = True
+            grid = (
+                placed.grid
+                if given is image
+                else placed.grid_of(given, image, key, key in LABEL_KEYS, self.label_affine)
+            )
+            if isinstance(result[key], MetaTensor) and grid_in(given, grid.dims).matches(grid):
+                result[key].meta[TRUSTED] = True
         return result
 
 

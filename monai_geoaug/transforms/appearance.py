@@ -1,18 +1,16 @@
 """One-shot synthesis: an unlabelled scan's appearance, a labelled scan's labels, and a sampled shape."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from monai.config import KeysCollection
-from torch import Tensor
 
 from monai_geoaug.geometry import images
 from monai_geoaug.io.splits import Fold
 from monai_geoaug.models.appearance import donors_of, lend
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.transforms.base import Sample
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 
 
@@ -81,20 +79,21 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
     @property
     def unlabelled(self) -> list[str]:
         """The names of the scans that lend their appearance: those that were given, less those left out."""
-        return [donor.name for donor in self._donors]
+        return list(self._donors.names)
 
-    def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[dict[Hashable, Tensor]]:
-        results, key = [], self.image_key
-        for sample, deformation in zip(samples, self._drawn(samples, rng), strict=True):
-            ontos, tie = self._output_grids(sample), sample.placed.tie
-            results.append(result := self._resampled(sample, deformation, ontos))
-            donors = [donor for donor in self._donors if donor.tie.group == tie.group]
-            if key in result and donors and rng.random_sample() < self.appearance_prob:
-                donor, values = donors[rng.randint(len(donors))], images.voxels(result[key])
-                own = images.in_dims(values, ontos[key])
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        rng, key = self._generator(), self.image_key
+        (draw,) = self._each([data], rng)
+        (result,), _ = self._applied([draw], self._readings)
+        if draw.deformation and draw.placed and key in result:
+            tie, onto = draw.placed.tie, draw.ontos[key]
+            donors = np.flatnonzero(self._donors.groups == tie.group)
+            if len(donors) and rng.random_sample() < self.appearance_prob:
+                donor, values = self._donors[donors[rng.randint(len(donors))]], images.voxels(result[key])
                 how = {"mask": self.mask, "rescale": self.rescale, "sharpen": self.sharpen}
-                values.copy_(lend(self._fitted, donor, tie, deformation, own, ontos[key], **how).view(values.shape))
-        return results
+                lent = lend(self._fitted, donor, tie, draw.deformation, images.in_dims(values, onto), onto, **how)
+                values.copy_(lent.view(values.shape))
+        return {**data, **result}
 
 
 RandGeodesicAppearanceD = RandGeodesicAppearanceDict = RandGeodesicAppearanced

@@ -6,7 +6,8 @@ from typing import Any
 from monai.data import MetaTensor
 from torch import Tensor
 
-from monai_geoaug.geometry import batches
+from monai_geoaug.geometry import batches, images
+from monai_geoaug.transforms import records
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 from monai_geoaug.transforms.keys import IMAGE_KEYS
 
@@ -14,7 +15,7 @@ from monai_geoaug.transforms.keys import IMAGE_KEYS
 class RandGeodesicBatchd(RandGeodesicDeformd):
     """``RandGeodesicDeformd``, with the same arguments, for (batch, channels, *spatial) images as a loader gives them.
 
-    Each item is deformed with probability ``prob``, by a draw of its own. All are shot together, on the batch's
+    Each item is deformed with probability ``prob``, by a draw of its own. All are warped together, on the batch's
     device or on ``device``.
 
     Example::
@@ -44,15 +45,19 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
             raise ValueError(f"The keys of a batch must have one length, not {sizes}. Is it a single sample?")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] if given else []
 
+    def _voxels(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Tensor]:
+        return {key: images.voxels(batch) for key, batch in self._given(data).items()}
+
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        return {**data, **_collated(self._each(self._items(data)), data)}
+        draws = self._each(self._items(data), self._generator())
+        return _collated(data, *self._applied(draws, self._readings, self._voxels(data))) if draws else dict(data)
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         """Invert a batch, or one item of it as ``decollate_batch`` gives it."""
         if not any(getattr(image, "is_batch", False) for image in self._given(data).values()):
             return super().inverse(data)
-        items = [self._undone(self._given(item)) for item in self._items(data)]
-        return {**data, **_collated(items, data)}
+        items = [self._given(item) for item in self._items(data)]
+        return _collated(data, *records.undo(items, self._voxels(data), self, self.model.fingerprint))
 
 
 def _is_one_volume(image: Any) -> bool:
@@ -61,8 +66,10 @@ def _is_one_volume(image: Any) -> bool:
     return len(shape) == 3 and 1 not in shape and image.ndim == 4
 
 
-def _collated(items: Sequence[Mapping[Hashable, Tensor]], like: Mapping[Hashable, Any]) -> dict[Hashable, Tensor]:
-    return {key: batches.joined([item[key] for item in items], like[key]) for key in (items[0] if items else ())}
+def _collated(
+    data: Mapping[Hashable, Any], items: Sequence[Mapping[Hashable, Tensor]], values: Mapping[Hashable, Tensor]
+) -> dict[Hashable, Any]:
+    return {**data, **{key: batches.joined([item[key] for item in items], values[key], data[key]) for key in values}}
 
 
 RandGeodesicBatchD = RandGeodesicBatchDict = RandGeodesicBatchd

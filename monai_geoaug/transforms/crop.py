@@ -15,20 +15,23 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import moved
+from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.models.route import fetch, realise
+from monai_geoaug.models.route import realise
 from monai_geoaug.transforms import centres
-from monai_geoaug.transforms.base import Sample
+from monai_geoaug.transforms.base import Draw, Sample
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
-from monai_geoaug.transforms.keys import grid_beside, ready
+from monai_geoaug.transforms.keys import ready
+
+_MOST_PATCHES = 65_536
 
 
 class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
     """Class-balanced patches, each under a deformation of its own. Only the patches' voxels are resampled.
 
     A centre is drawn as ``RandCropByPosNegLabeld`` draws it, and the patch is cut around wherever the deformation
-    takes that voxel. Near a face, the centre moves inwards only as far as it keeps its class.
+    takes that voxel. As in MONAI, a patch near a face moves inwards, so as to stay inside the volume.
 
     Args:
         keys: channel-first 2D or 3D images.
@@ -69,9 +72,10 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         **options: Any,
     ) -> None:
         super().__init__(keys, model, prob, spatial_size=spatial_size, **options)
-        if min(pos, neg) < 0 or pos + neg == 0 or num_samples < 1:
+        if min(pos, neg) < 0 or pos + neg == 0 or not 1 <= num_samples <= _MOST_PATCHES:
             raise ValueError(
-                f"pos and neg must be odds, and num_samples at least 1, not {pos}, {neg} and {num_samples}."
+                f"pos and neg must be odds, and num_samples from 1 to {_MOST_PATCHES}, "
+                f"not {pos}, {neg} and {num_samples}."
             )
         if (fg_indices_key is None) != (bg_indices_key is None):
             raise ValueError("Give fg_indices_key and bg_indices_key together.")
@@ -84,14 +88,22 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         if not self._given(data):
             return [dict(rest) for _ in range(self.num_samples)]
         rng, sample = self._generator(), self._sample_of(data)
-        points = self._centres(data, sample, rng)
+        points, grid = self._centres(data, sample, rng)
         requests = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
         drawn = iter(realise([request for request in requests if request], self.model.folds))
         deformations = [
-            self._detailed(sample, request, next(drawn), rng) if request else Deformation.affine(sample.placed.grid)
+            self._detailed(sample, self._readings, request, next(drawn), rng)
+            if request
+            else Deformation.affine(sample.placed.grid)
             for request in requests
         ]
-        return [{**rest, **self._patch(sample, deformations[n], point, n)} for n, point in enumerate(points)]
+        draws = [self._patch(sample, *each, grid) for each in zip(deformations, points, strict=True)]
+        patches = self._applied(draws, self._readings)[0]
+        for index, patch in enumerate(patches):
+            for image in patch.values():
+                if isinstance(image, MetaTensor):
+                    image.meta[ImageMetaKey.PATCH_INDEX] = index  # SaveImaged tells patches apart by it.
+        return [{**rest, **patch} for patch in patches]
 
     def _output_grid(self, grid: Grid) -> Grid:
         return grid
@@ -99,20 +111,24 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
     def _padding_back(self, padding: Padding) -> Padding:
         return 0.0
 
-    def _patch(self, sample: Sample, deformation: Deformation, point: np.ndarray, index: int) -> dict[Hashable, Tensor]:
-        start = torch.tensor(point[:, None], dtype=torch.float32)
-        centre = kernels.map_points(deformation.pull.inverse(), start)[:, 0].double().numpy()
+    def _patch(self, sample: Sample, deformation: Deformation, voxel: np.ndarray, chosen_on: Grid) -> Draw:
+        """The patch around where a voxel goes: inside the volume if it fits, unless the voxel itself has left that."""
+        grid = sample.placed.grid
+        size = np.array(self._size(grid))
+        spare = np.array(grid.shape) - size
+        low, high = (size // 2 + np.where(spare < 0, spare // 2, end) for end in (0, spare))
+        voxel = moved(grid.world_to_voxel @ chosen_on.voxel_to_world, voxel)
+        push = deformation.voxel_map(grid, grid).inverse()
+        points = torch.tensor(np.stack([voxel, voxel.clip(low, high)], 1), dtype=torch.float32)
+        voxel, middle = kernels.map_points(push, points).double().numpy().T
+        middle = middle.clip(low, high).clip(voxel - (size - 1) // 2, voxel + size // 2)
         ontos = {}
-        for key, grid in sample.grids.items():
-            size, middle = self._size(grid), moved(grid.world_to_voxel, centre)
+        for key, own in sample.grids.items():
+            shape, centre = self._size(own), moved(own.world_to_voxel @ grid.voxel_to_world, middle)
             # Rounding errors must not blur a patch that is not deformed.
-            middle = np.where(np.abs(middle - middle.round()) < 1e-2, middle.round(), middle)
-            ontos[key] = grid.window(middle - np.array(size) // 2, size)
-        patch = self._resampled(sample, deformation, ontos)
-        for image in patch.values():
-            if isinstance(image, MetaTensor):
-                image.meta[ImageMetaKey.PATCH_INDEX] = index  # SaveImaged tells patches apart by it.
-        return patch
+            centre = np.where(np.abs(centre - centre.round()) < 1e-2, centre.round(), centre)
+            ontos[key] = own.window(centre - np.array(shape) // 2, shape)
+        return Draw(sample.images, sample.grids, ontos, deformation, sample.placed)
 
     def _pools(self, data: Mapping[Hashable, Any], sample: Sample) -> tuple[Sequence[centres.Pool], Grid]:
         """The foreground and the background, and the grid that they are on."""
@@ -120,7 +136,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         key = next(labels, None) if self.label_key is None else self.label_key
         grid = sample.grids.get(key, sample.placed.grid)
         if key not in sample.grids and key in data:
-            grid = grid_beside(ready(data[key], key), key, next(iter(sample.images.values())), sample.placed)
+            grid = sample.placed.grid_of(ready(data[key], key), sample.reference, key, True, self.label_affine)
         if all(name is not None and name in data for name in self.index_keys):
             return [centres.listed_pool(data[name]) for name in self.index_keys], grid
 
@@ -129,9 +145,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
                 raise KeyError(
                     f"RandGeodesicCropd needs {name!r} to choose centres, but the sample has only {list(data)}."
                 )
-            image = images.voxels(
-                sample.images[name] if name in sample.images else ready(data[name], name, self.device)
-            )
+            image = images.voxels(sample.images[name] if name in sample.images else ready(data[name], name))
             if image[0].numel() != math.prod(grid.shape) or not sample.grids.get(name, grid).matches(grid):
                 raise ValueError(
                     f"Centres are chosen on the grid of {key!r}, but {name!r} lies on another. Resample it to that "
@@ -139,25 +153,27 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
                 )
             return images.in_dims(image, grid)
 
-        label = torch.zeros((), device=sample.device).expand(1, *grid.shape) if key is None else values(key)
-        pools = centres.label_pools(
-            label, None if self.image_key is None else values(self.image_key), self.image_threshold
-        )
+        image = None if self.image_key is None else values(self.image_key)
+        place = "cpu" if image is None else image.device
+        label = torch.zeros((), device=place).expand(1, *grid.shape) if key is None else values(key)
+        pools = centres.label_pools(label, image, self.image_threshold)
         return (pools[1], pools[1]) if key is None else pools, grid
 
-    def _centres(self, data: Mapping[Hashable, Any], sample: Sample, rng: np.random.RandomState) -> np.ndarray:
-        """(num_samples, dims) world points of the input. If a class has no voxel, the other stands in."""
+    def _centres(
+        self, data: Mapping[Hashable, Any], sample: Sample, rng: np.random.RandomState
+    ) -> tuple[np.ndarray, Grid]:
+        """(num_samples, dims) voxels, and their grid. If a class has no voxel, the other stands in."""
         pools, grid = self._pools(data, sample)
-        pools, size = list(pools), self._size(grid)
+        pools = list(pools)
+        if self.num_samples * math.prod(self._size(grid)) > MAX_VOXELS:
+            raise ValueError(f"num_samples patches of spatial_size are above the limit of {MAX_VOXELS:,} voxels.")
         classes = (rng.random_sample(self.num_samples) >= self.pos_ratio).astype(int).tolist()
-        proposed = torch.stack([centres.propose(pools[n], grid.shape, size, rng) for n in classes])
-        voxels, *signatures = fetch([proposed, *(points for points, _ in sample.placed.checks)])
-        sample.placed.confirm(signatures)
+        voxels = torch.cat([centres.propose(pools[n], grid.shape, rng) for n in classes]).cpu().numpy()
         for row, wanted in enumerate(classes):
             for n in (wanted, 1 - wanted):
-                if voxels[row, 0] == centres.NOT_FOUND:
+                if voxels[row] == centres.NOT_FOUND:
                     pools[n] = centres.enumerated(pools[n])
-                    voxels[row] = centres.propose(pools[n], grid.shape, size, rng).cpu()
+                    voxels[row] = centres.propose(pools[n], grid.shape, rng).item()
         lowest = int(voxels.min())
         if lowest == centres.OUTSIDE:
             raise ValueError(
@@ -168,7 +184,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
             raise ValueError(
                 "There is no voxel to centre a patch on: no foreground, and nothing above image_threshold."
             )
-        return moved(grid.voxel_to_world, voxels.double().numpy())
+        return np.stack(np.unravel_index(voxels, grid.shape), 1), grid
 
 
 RandGeodesicCropD = RandGeodesicCropDict = RandGeodesicCropd

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.transforms import MapTransform
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.motion import Range
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.models import Tie
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.transforms.base import GeodesicTransform, Sample, Sizes
+from monai_geoaug.transforms.base import Draw, GeodesicTransform, Sample, Sizes
 from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, edge_key, readings
 
 
@@ -61,8 +63,10 @@ class RandGeodesicDeform(GeodesicTransform):
             own = reading["image"]
             reading = readings(["image"], mode or own.mode, own.padding if padding_mode is None else padding_mode)
         if rng.random_sample() >= self.prob:
-            return self._skipped(given, reading)["image"]
-        return self._deformed([self._sample(given, reading, tie, scan_id)], rng)[0]["image"]
+            return self._applied([self._skipped(given)], reading)[0][0]["image"]
+        return self._applied(self._drawn([self._sample(given, reading, tie, scan_id)], reading, rng), reading)[0][0][
+            "image"
+        ]
 
     def inverse(self, data: Tensor) -> Tensor:
         return self._undone({"the image": data})["the image"]
@@ -91,9 +95,11 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         scale_range: likewise, added to 1: at 0.1 the anatomy grows by a tenth.
         translate_range: likewise, in mm towards right, anterior and superior.
         spatial_size: the output's shape, about the input's centre and with its voxel size, whether deformed or not.
+        label_affine: for a label with its image's shape and another header: ``"image"`` if it lies on the image voxel
+            for voxel, or ``"own"`` if its header is right. Without it, such a label is an error.
         id_key: where a sample has its id. By default, the one that the model was fitted with.
         tie_key: where ``GeodesicAlignd`` left the sample's tie, if it did.
-        device: where to move the images first.
+        device: where to move the images to warp them.
         allow_missing_keys: deform whichever keys are present.
 
     Example::
@@ -120,6 +126,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         scale_range: Range = None,
         translate_range: Range = None,
         spatial_size: Sizes = None,
+        label_affine: LabelAffine = None,
         id_key: Hashable | None = None,
         tie_key: Hashable = TIE_KEY,
         device: str | torch.device | None = None,
@@ -129,7 +136,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         self._readings = readings(self.keys, mode, padding_mode)
         ranges = rotate_range, scale_range, translate_range
         GeodesicTransform.__init__(
-            self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen, detail
+            self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen, detail, label_affine
         )
         if detail:
             edge_key(self.keys, self._readings)
@@ -142,15 +149,17 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         spare = next((data[key] for key in IMAGE_KEYS if key in data), None)
         return self._sample(self._given(data), self._readings, data.get(self.tie_key), data.get(self.id_key), spare)
 
-    def _each(self, items: Sequence[Mapping[Hashable, Any]]) -> list[dict[Hashable, Tensor]]:
-        """The results for the keys of each item, every one deformed or skipped by a draw of its own."""
-        rng, given = self._generator(), [self._given(item) for item in items]
+    def _each(self, items: Sequence[Mapping[Hashable, Any]], rng: np.random.RandomState) -> list[Draw]:
+        """Every item is deformed or skipped by a draw of its own."""
+        given = [self._given(item) for item in items]
         chosen = [n for n in range(len(items)) if rng.random_sample() < self.prob and given[n]]
-        results = dict(zip(chosen, self._deformed([self._sample_of(items[n]) for n in chosen], rng), strict=True))
-        return [results[n] if n in results else self._skipped(given[n], self._readings) for n in range(len(items))]
+        drawn = dict(
+            zip(chosen, self._drawn([self._sample_of(items[n]) for n in chosen], self._readings, rng), strict=True)
+        )
+        return [drawn.get(n) or self._skipped(given[n], alone=not chosen) for n in range(len(items))]
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
-        return {**data, **self._each([data])[0]}
+        return {**data, **self._applied(self._each([data], self._generator()), self._readings)[0][0]}
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         return {**data, **self._undone(self._given(data))}

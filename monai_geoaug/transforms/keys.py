@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,9 @@ from monai.utils import issequenceiterable
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from monai_geoaug.geometry import Grid, images
+from monai_geoaug.geometry import images
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.kernels import Mode, Padding
-from monai_geoaug.models import placement
-from monai_geoaug.models.base import Placed
 
 TIE_KEY = "geodesic_tie"
 IMAGE_KEYS, LABEL_KEYS = ("image", "img"), ("label", "seg", "mask")
@@ -58,7 +55,11 @@ def readings(keys: Sequence[Hashable], mode: Modes, padding_mode: Paddings) -> d
 
 
 def as_device(device: str | torch.device | None) -> torch.device | None:
-    return None if device is None else torch.device(device)
+    """A bare ``"cuda"`` is the card that is current now: in a loader's threads it would be the first."""
+    device = None if device is None else torch.device(device)
+    if device is not None and device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def check_usable(device: torch.device | None) -> None:
@@ -69,8 +70,8 @@ def check_usable(device: torch.device | None) -> None:
         )
 
 
-def ready(image: Any, key: Hashable, device: torch.device | None = None) -> Tensor:
-    """The image as a tensor on ``device``, with lazy operations applied. Whether it has metadata is unchanged."""
+def ready(image: Any, key: Hashable) -> Tensor:
+    """The image as a tensor, with lazy operations applied. Whether it has metadata is unchanged."""
     if not isinstance(image, Image):
         raise TypeError(
             f"{key!r} holds a {type(image).__name__}, not an image. Put LoadImaged ahead of this transform."
@@ -79,11 +80,12 @@ def ready(image: Any, key: Hashable, device: torch.device | None = None) -> Tens
         image = images.voxels(image)
     elif image.pending_operations:
         image = apply_pending_transforms(images.with_metadata(image.as_tensor(), image, pending=True), None)
-    if device is None:
-        return image
+    return image
+
+
+def on_device(values: Tensor, device: torch.device | None) -> Tensor:
     check_usable(device)
-    moved = images.voxels(image).to(device, non_blocking=device.type != "cpu")
-    return images.with_metadata(moved, image) if isinstance(image, MetaTensor) else moved
+    return values if device is None else values.to(device, non_blocking=device.type != "cpu")
 
 
 @functools.cache
@@ -97,32 +99,6 @@ def output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
     if not get_track_meta():
         return values
     return images.with_metadata(values, like if isinstance(like, MetaTensor) else _blank(like.ndim), regrid)
-
-
-def grid_beside(image: Tensor, key: Hashable, reference: Tensor, placed: Placed) -> Grid:
-    """The grid of another key of the sample whose ``reference`` image has been placed."""
-    own = placement.grid_in(image, placed.grid.dims)
-    if own.matches(placed.grid):
-        return placed.grid
-    if not (placement.kept_metadata(image) and placement.has_true_affine(image)):
-        # Where the reference is known by its signature alone, this key's affine went the same way.
-        given = isinstance(image, MetaTensor) and isinstance(reference, MetaTensor) and not placed.checks
-        if own.shape == placed.grid.shape:
-            if not given or placement.kept_metadata(reference) or placement.may_be_in_pixels(image, own, placed.grid):
-                return placed.grid
-        elif not given or (placement.is_in_pixels(own) and placement.kept_metadata(reference)):
-            raise placement.PlacementError(
-                f"{key!r} has the spatial shape {own.shape} and the image {placed.grid.shape}, and there are no "
-                "affines to relate them. Resample both to one grid while they still have their metadata."
-            )
-    elif isinstance(image, MetaTensor) and images.belongs_on(image, own, placed.grid):
-        return replace(placed.grid)  # A copy, since it is not where the image's own affine puts it.
-    if not own.overlaps(placed.grid):
-        name = images.file_name(image, "in memory")
-        raise placement.PlacementError(
-            f"{key!r} ({name}) and the image do not overlap in the world. Check their pairing and affines."
-        )
-    return own
 
 
 def edge_key(keys: Collection[Hashable], readings: Mapping[Hashable, Reading]) -> Hashable:

@@ -1,7 +1,7 @@
 """What a transform leaves in an image's history, and how that is undone."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,91 +11,106 @@ from monai.transforms import InvertibleTransform
 from monai.utils import TraceKeys
 from torch import Tensor
 
-from monai_geoaug.geometry import Deformation, Grid, Resampling, images
+from monai_geoaug.geometry import Deformation, Grid, images
+from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Mode, Padding
 from monai_geoaug.transforms.keys import output, ready
 
 
 @dataclass(frozen=True, eq=False)
-class Warp:
-    """One key's resampling, from ``grid`` onto ``onto``. ``seen`` is the grid that the result's own affine gives."""
+class Record:
+    """One key's resampling, from ``grid`` onto ``onto``.
+
+    ``seen`` is the grid that the result's own affine gives, and ``frame`` that of the sample's ``Placed``.
+    """
 
     deformation: Deformation
     grid: Grid
     onto: Grid
     seen: Grid
     padding: Padding
+    frame: np.ndarray | None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Warp:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Record:
         return self
 
 
 def push(
-    image: Tensor, owner: InvertibleTransform, model: str, warp: Warp | None = None, mode: Mode = "bilinear"
+    image: Tensor, owner: InvertibleTransform, model: str, record: Record | None = None, mode: Mode = "bilinear"
 ) -> Tensor:
-    """Add one record to a fresh result's history; without ``warp``, that of a skipped call."""
+    """Add one entry to a fresh result's history; without ``record``, that of a skipped call."""
     if isinstance(image, MetaTensor) and owner.tracing:
         image.applied_operations.append(
             {
                 TraceKeys.CLASS_NAME: type(owner).__name__,
                 TraceKeys.ID: id(owner),
                 TraceKeys.TRACING: True,
-                TraceKeys.DO_TRANSFORM: warp is not None,
+                TraceKeys.DO_TRANSFORM: record is not None,
                 # Invertd looks for an entry named "mode", to turn it into "nearest".
-                TraceKeys.EXTRA_INFO: {"model": model, "mode": mode, "warp": warp},
+                TraceKeys.EXTRA_INFO: {"model": model, "mode": mode, "warp": record},
             }
         )
     return image
 
 
-def last_deformation(image: Tensor) -> Deformation | None:
-    for record in reversed(image.applied_operations if isinstance(image, MetaTensor) else ()):
-        extra = record.get(TraceKeys.EXTRA_INFO, {})
-        if "warp" in extra:
-            return extra["warp"] and extra["warp"].deformation
+def last_deformation(history: Any) -> Deformation | None:
+    entries: list[dict[str, Any]] = history if isinstance(history, list) else []
+    for entry in reversed(entries):
+        if "warp" in (extra := entry.get(TraceKeys.EXTRA_INFO, {})):
+            record: Record | None = extra["warp"]
+            if record is None or record.frame is None:
+                return record and record.deformation
+            return record.deformation.seen_from(record.frame)
     raise ValueError("No geodesic transform is in the image's history. Keeping one needs set_track_meta(True).")
 
 
-def _recorded(image: Any, key: Hashable, owner: InvertibleTransform, model: str) -> tuple[Tensor, Warp | None, Mode]:
-    """The image with what its last record holds, which must be one that ``owner`` or a copy of it pushed."""
+def _recorded(image: Any, key: Hashable, owner: InvertibleTransform, model: str) -> tuple[Tensor, Record | None, Mode]:
+    """The image with what its last entry holds, which must be one that ``owner`` or a copy of it pushed."""
     name = type(owner).__name__
     if not isinstance(image, MetaTensor) or not (image.applied_operations or image.pending_operations):
         raise RuntimeError(f"{name} cannot invert {key!r}, which has no history. It needs set_track_meta(True).")
     image = ready(image, key)
-    record = image.applied_operations[-1]
-    if record.get(TraceKeys.CLASS_NAME) != name:
+    entry = image.applied_operations[-1]
+    if entry.get(TraceKeys.CLASS_NAME) != name:
         raise RuntimeError(
-            f"{name} cannot invert {key!r}, whose last transform was {record.get(TraceKeys.CLASS_NAME)}. Invert "
+            f"{name} cannot invert {key!r}, whose last transform was {entry.get(TraceKeys.CLASS_NAME)}. Invert "
             "transforms in the reverse of their order, as Invertd and Compose.inverse do."
         )
-    if record[TraceKeys.EXTRA_INFO]["model"] != model:
+    if entry[TraceKeys.EXTRA_INFO]["model"] != model:
         raise RuntimeError(f"{name} cannot invert {key!r}, which was last deformed with another model.")
-    warp: Warp | None = record[TraceKeys.EXTRA_INFO]["warp"]
-    if warp is not None:
-        found = Grid.of(image)
-        if found.shape != warp.seen.shape or np.abs(found.corners - warp.seen.corners).max() > found.spacing.max():
+    record: Record | None = entry[TraceKeys.EXTRA_INFO]["warp"]
+    if record is not None:
+        found, seen = Grid.of(image), record.seen
+        if found.shape != seen.shape or np.abs(found.corners - seen.corners).max() > found.spacing.max():
             raise RuntimeError(
-                f"{name} cannot invert {key!r}: it produced the shape {warp.seen.shape} about "
-                f"{warp.seen.centre.round(1)}, but was given {found.shape} about {found.centre.round(1)}. Undo what "
-                "changed the grid first."
+                f"{name} cannot invert {key!r}: it produced the shape {seen.shape} about {seen.centre.round(1)}, but "
+                f"was given {found.shape} about {found.centre.round(1)}. Undo what changed the grid first."
             )
-    return image, warp, images.as_mode(record[TraceKeys.EXTRA_INFO]["mode"])
+    return image, record, images.as_mode(entry[TraceKeys.EXTRA_INFO]["mode"])
 
 
-def undo(given: Mapping[Hashable, Any], owner: InvertibleTransform, model: str) -> dict[Hashable, Tensor]:
-    """Invert the last record of each image. Those that share a deformation share the solving of its inverse."""
-    found = {key: _recorded(image, key, owner, model) for key, image in given.items()}
-    jobs: dict[Deformation, dict[Hashable, Resampling]] = defaultdict(dict)
-    for key, (image, warp, mode) in found.items():
-        if warp is not None:
-            jobs[warp.deformation][key] = Resampling(images.source_of(image, mode, warp.padding), warp.onto, warp.grid)
-    values: dict[Hashable, Tensor] = {}
-    for deformation, own in jobs.items():
-        values.update(zip(own, deformation.inverse().resample(list(own.values())), strict=True))
-    results = {}
-    for key, (image, warp, _) in found.items():
-        undone = images.voxels(image) if warp is None else images.shaped_like(values[key], image)
-        results[key] = result = output(undone, image, warp and warp.onto.indices_of(warp.grid))
-        if isinstance(result, MetaTensor):
-            result.applied_operations.pop()
-    return results
+def undo(
+    items: Sequence[Mapping[Hashable, Any]], batch: Mapping[Hashable, Tensor], owner: InvertibleTransform, model: str
+) -> tuple[list[dict[Hashable, Tensor]], dict[Hashable, Tensor]]:
+    """Invert the last entry of each item's images. Keys that share a deformation share the solving of its inverse.
+
+    ``batch`` holds the voxels of all items, if there are several. The results are returned in both forms too.
+    """
+    found = {key: [_recorded(item[key], key, owner, model) for item in items] for key in items[0]}
+    values = {key: batch[key] if batch else images.voxels(own[0][0])[None] for key, own in found.items()}
+    inverse, sources, warps = functools.cache(lambda deformation: deformation.pull.inverse()), {}, []
+    for key, own in found.items():
+        if made := next(((record, mode) for _, record, mode in own if record), None):
+            record, mode = made
+            sources[key], still = images.source_of(values[key], mode, record.padding), Deformation.affine(record.grid)
+            skipped = Warp(still.pull, record.grid, record.grid)
+            warps.append([Warp(inverse(r.deformation), r.onto, r.grid) if r else skipped for _, r, _ in own])
+    for key, warped in zip(sources, resample(list(sources.values()), warps), strict=True):
+        values[key] = images.shaped_like(warped, values[key])
+    results: list[dict[Hashable, Tensor]] = [{} for _ in items]
+    for key, own in found.items():
+        for result, part, (image, undone, _) in zip(results, values[key], own, strict=True):
+            result[key] = image = output(part, image, undone and undone.onto.indices_of(undone.grid))
+            if isinstance(image, MetaTensor):
+                image.applied_operations.pop()
+    return results, values

@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import nibabel
@@ -125,12 +124,9 @@ def with_simpleitk(image, field):
 
 
 def with_ants(image, field):
-    if not shutil.which("antsApplyTransforms"):
-        pytest.skip("needs the ANTs programs on PATH")
-    dims = SimpleITK.ReadImage(image).GetDimension()
-    command = f"antsApplyTransforms -d {dims} -i {image} -r {image} -t {field} -f -99 -o ants.nii"
-    subprocess.run(command.split(), check=True)
-    values = voxels("ants.nii")
+    ants = pytest.importorskip("ants")
+    image = ants.image_read(image)
+    values = ants.apply_transforms(image, image, [field], defaultvalue=-99).numpy()
     return np.where(values == -99, np.nan, values)
 
 

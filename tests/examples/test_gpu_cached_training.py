@@ -1,15 +1,14 @@
-import runpy
 from pathlib import Path
 
 import pytest
 from monai.utils import set_determinism
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "gpu_cached_training.py"
+from examples import gpu_cached_training
 
 
 @pytest.fixture
 def main():
-    yield runpy.run_path(str(EXAMPLE))["main"]
+    yield gpu_cached_training.main
     set_determinism(None)
 
 

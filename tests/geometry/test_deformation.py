@@ -114,7 +114,7 @@ def test_the_warp_is_differentiable_in_the_image():
 
 def test_bad_input_names_its_fault():
     deformation = drawn(oblique())
-    with pytest.raises(ValueError, match="must have the spatial shape"):
+    with pytest.raises(ValueError, match="must have one spatial shape"):
         deformation(torch.zeros(1, 8, 8, 8))
     with pytest.raises(ValueError, match="channels first"):
         deformation(torch.zeros(40, 48, 18))

@@ -9,7 +9,8 @@ from monai.data import CacheDataset, Dataset, MetaTensor, PersistentDataset, get
 from torch.utils.data import Subset
 
 from monai_geoaug.geometry import Grid
-from monai_geoaug.io import Cohort, identify, read_image
+from monai_geoaug.io import Cohort, read_image
+from monai_geoaug.io.fingerprints import of_id, of_path, of_voxels
 
 KEYS = ["image", "label"]
 
@@ -27,7 +28,6 @@ def assert_preprocessed(scan, item):
     expected = mt.Compose(steps())(item)
     assert torch.equal(scan.image, expected["image"].as_tensor())
     assert scan.grid.matches(Grid.of(expected["image"]))
-    assert scan.identities == (next(identify(expected["image"])),)
     if scan.label is not None:
         np.testing.assert_array_equal(scan.label, expected["label"].numpy()[0])
 
@@ -39,7 +39,7 @@ def test_entries_may_be_mixed(items, noise):
     assert [scan.name for scan in scans] == [paths[0], paths[1], paths[0], "data[3]", "data[4]"]
     assert [scan.label is not None for scan in scans] == [True, False, False, False, False]
     assert [len(scan.image) for scan in scans] == [1, 1, 3, 1, 1]
-    assert [scan.identities for scan in scans] == [cohort.identities(n) for n in range(5)]
+    assert [cohort.file_fingerprint(n) for n in range(5)] == [*map(of_path, (paths[0], paths[1], paths[0])), None, None]
 
 
 @pytest.mark.parametrize("start", [0, 1, 2])
@@ -69,7 +69,7 @@ def test_a_transform_may_assemble_the_image(items):
     transform = [*steps()[:2], mt.ConcatItemsd(KEYS, "both")]
     cohort = Cohort(items, transform=transform, image_key="both", label_key="seg")
     assert len(cohort[0].image) == 2
-    assert next(identify(mt.Compose(transform)(items[0])["both"])) in cohort.identities(0)
+    assert of_path(items[0]["image"]) in cohort.fingerprints(0, cohort[0])
 
 
 @pytest.mark.parametrize("kind", ["plain", "cache", "persistent", "stacked"])
@@ -109,9 +109,10 @@ def test_geometry_survives_with_metadata_switched_off(items):
 def test_images_in_memory_are_left_unchanged_and_recognised_once_preprocessed(noise):
     image, transform = MetaTensor(noise(2, 5, 6, dtype="float32")), mt.NormalizeIntensity(channel_wise=True)
     before = image.clone()
-    identities = Cohort([image], transform=transform).identities(0)
+    cohort = Cohort([image], transform=transform)
+    identities = cohort.fingerprints(0, cohort[0])
     assert torch.equal(image, before)
-    assert set(identities) == {*identify(before), *identify(transform(image))}
+    assert identities[:-1] == [of_voxels(before), of_voxels(transform(image))]
 
 
 def test_failures_under_a_transform_name_the_scan(items, series):
@@ -141,7 +142,8 @@ def test_a_scalar_label_is_a_class(items, label):
 
 def test_ids(items):
     data = [item | {"id": n} for n, item in enumerate(items)]
-    assert next(identify(torch.zeros(1, 2, 2), torch.tensor(0))) in Cohort(data, id_key="id")[0].identities
+    cohort = Cohort(data, id_key="id")
+    assert of_id(torch.tensor(0)) in cohort.fingerprints(0, cohort[0])
     with pytest.raises(ValueError, match=r"image0\.nii and .*image1\.nii have the same 'id'"):
         Cohort([data[0], data[1] | {"id": 0.0}], id_key="id")
     with pytest.raises(ValueError, match=r"data\[1\] has no 'id'"):

@@ -18,14 +18,7 @@ def test_a_file_and_its_tensor_agree(nifti, oblique):
     assert (from_file.name, from_tensor.name) == (path, "the image")
     assert (type(from_file.image), from_file.image.dtype) == (torch.Tensor, torch.float32)
     assert torch.equal(from_file.image, from_tensor.image)
-    assert set(from_file.identities) < set(from_tensor.identities)
     np.testing.assert_allclose(from_file.grid.voxel_to_world, oblique, atol=1e-5)
-
-
-def test_only_metadata_gives_geometry(noise):
-    array = noise(1, 5, 6)
-    given = (array, torch.tensor(array).bfloat16(), MetaTensor(array))
-    assert [as_scan(image).has_geometry for image in given] == [False, False, True]
 
 
 def test_pending_operations_are_applied(noise):
@@ -78,14 +71,14 @@ def test_a_label_must_overlap_its_image(nifti, noise, oblique):
     far[:3, 3] += 20 * far[:3, 0]
     scan = Cohort([{"image": nifti("a.nii"), "label": nifti("b.nii", noise(4, 5, 6), near)}])[0]
     np.testing.assert_allclose(scan.label_grid.voxel_to_world, near, atol=1e-5)
-    with pytest.raises(ValueError, match=r"a\.nii and .*b\.nii do not overlap"):
-        Cohort([{"image": nifti("a.nii"), "label": nifti("b.nii", affine=far)}])[0]
+    with pytest.raises(ValueError, match=r"a\.nii.*b\.nii and its image do not overlap"):
+        Cohort([{"image": nifti("a.nii"), "label": nifti("b.nii", noise(4, 5, 6), far)}])[0]
 
 
 def test_a_plain_label_lies_on_its_images_grid(nifti, noise):
     scan = Cohort([{"image": nifti("a.nii"), "label": noise()}])[0]
     assert scan.label_grid is scan.grid
-    with pytest.raises(ValueError, match=r"the label of .*a\.nii has the shape"):
+    with pytest.raises(ValueError, match=r"the label of .*a\.nii has the spatial shape"):
         Cohort([{"image": nifti("a.nii"), "label": noise(1, 4, 4, 4)}])[0]
 
 

@@ -71,7 +71,7 @@ def abdomens(data_dir, tmp_path_factory):
 def test_spleen_ct(abdomens):
     prepare = [
         *READ,
-        mt.Lambdad("label", lambda label: (label == 1).float()),
+        mt.LabelToMaskd("label", 1),
         mt.ScaleIntensityRanged("image", -57, 164, 0, 1, clip=True),
         mt.CropForegroundd(KEYS, "image"),
         mt.Orientationd(KEYS, "RAS", labels=None),

@@ -35,6 +35,11 @@ def centre(image):
     return float(values(image)[(0, *(size // 2 for size in image.shape[1:]))])
 
 
+def specks(shape, margin):
+    """Single voxels, none of them near a face."""
+    return mt.BorderPad(margin)((noise(1, *np.subtract(shape, 2 * margin)) < 0.03).float()).as_tensor()
+
+
 def test_patches_are_a_list_that_collates(scan, model):
     patches = crop(model, num_samples=3)({**scan, "note": 7})
     assert [(patch["image"].meta["patch_index"], patch["note"]) for patch in patches] == [(0, 7), (1, 7), (2, 7)]
@@ -46,9 +51,16 @@ def test_patches_are_a_list_that_collates(scan, model):
 @pytest.mark.parametrize(("pos", "neg"), [(1, 0), (0, 1), (3, 1)])
 @pytest.mark.parametrize("indexed", [False, True])
 def test_chosen_class_is_at_the_centre_after_the_warp(scan, model, pos, neg, indexed):
-    scan["label"] = like(scan["label"], (noise(*scan["label"].shape) < 0.02).float())
+    scan["label"] = like(scan["label"], specks(scan["label"].shape[1:], 9))
     given = mt.FgBgToIndicesd("label")(scan) if indexed else scan
-    options = {"pos": pos, "neg": neg, "num_samples": 40, "rotate_range": [0.5] * 3, **(INDICES if indexed else {})}
+    options = {
+        "pos": pos,
+        "neg": neg,
+        "num_samples": 40,
+        "rotate_range": [0.5] * 3,
+        "spatial_size": 4,
+        **(INDICES if indexed else {}),
+    }
     patches = crop(model, **options)(given)
     share = np.mean([centre(patch["label"]) for patch in patches])
     assert share == pytest.approx(pos / (pos + neg), abs=0.2 if pos and neg else 0)
@@ -66,7 +78,7 @@ def test_centres_are_uniform_over_the_class():
 def test_one_foreground_voxel_is_found_even_in_a_corner(voxel):
     label = torch.zeros(1, 90, 80, 100, dtype=torch.uint8)
     label[(0, *voxel)] = 1
-    assert [centre(patch["label"]) for patch in crop(keys="label", neg=0, num_samples=3)({"label": label})] == [1] * 3
+    assert all(patch["label"].any() for patch in crop(keys="label", neg=0, num_samples=3)({"label": label}))
 
 
 def test_patch_is_read_from_the_whole_volume_and_its_affine_is_true(scan, model):
@@ -140,7 +152,7 @@ def test_label_on_its_own_grid_chooses_centres_there(scan, model):
 
 @pytest.mark.parametrize("shape", [(40, 36), (40, 36, 1)])
 def test_pictures_and_one_slice_volumes(shape):
-    label = (noise(1, *shape) < 0.05).float()
+    label = specks(shape[:2], 9).view(1, *shape)
     patches = crop(keys="label", spatial_size=(9, 8, 1)[: len(shape)], neg=0, num_samples=4)({"label": label})
     assert all(patch["label"].shape[1:] == (9, 8, 1)[: len(shape)] and centre(patch["label"]) for patch in patches)
 
@@ -179,3 +191,22 @@ def test_missing_keys(scan):
 def test_bad_arguments_fail_at_construction(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         crop(**options)
+
+
+@pytest.mark.parametrize("prob", [0.0, 1.0])
+def test_patches_about_a_corner_show_it_and_stay_inside(prob):
+    label = MetaTensor(torch.zeros(1, 40, 40, 30), oblique())
+    label[0, 3:6, 34:37, 12:15] = 1
+    for patch in crop(keys="label", spatial_size=(24, 24, 30), neg=0, num_samples=8, prob=prob)({"label": label}):
+        start = torch.linalg.solve(label.affine, patch["label"].affine)[:3, 3]
+        assert (start > -1e-3).all()
+        assert (start < torch.tensor([16, 16, 0]) + 1e-3).all()
+        assert patch["label"].sum() > 15
+
+
+@pytest.mark.parametrize(
+    "options", [{"spatial_size": 50_000}, {"num_samples": 10**8}, {"spatial_size": 1000, "num_samples": 1000}]
+)
+def test_absurd_sizes_are_refused(scan, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        crop(**options)(scan)

@@ -16,7 +16,7 @@ from monai.data import CacheDataset, DataLoader, Dataset, MetaTensor, ThreadData
 from torch.utils.data._utils import worker
 
 import monai_geoaug
-from monai_geoaug import GeodesicAlignd
+from monai_geoaug import GeodesicAlignd, PlacementError, RandGeodesicAppearanced, load_model
 from tests.transforms.helpers import KEYS, deform, dice, distinct, noise, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -173,3 +173,33 @@ def test_bundle_configuration(scan, model, tmp_path):
 @pytest.mark.parametrize("name", ["RandGeodesicDeform", "RandGeodesicCrop", "RandGeodesicBatch", "GeodesicAlign"])
 def test_aliases(name):
     assert len({getattr(monai_geoaug, name + suffix) for suffix in ("d", "D", "Dict")}) == 1
+
+
+def test_every_model_reaches_a_worker_as_the_same_bytes(any_model, scan, tmp_path):
+    any_model.save(tmp_path / "model.safetensors")
+    used, fresh = (load_model(tmp_path / "model.safetensors") for _ in range(2))
+    expected = deform(model=used)(scan)["image"]
+    assert pickle.dumps(used) == pickle.dumps(fresh)
+    received = pickle.loads(ForkingPickler.dumps(any_model))
+    assert received.fingerprint == any_model.fingerprint
+    assert same(deform(model=received)(scan)["image"], expected)
+
+
+def test_a_pairwise_model_leaves_behind_only_references_that_do_not_pickle(pairwise_model, files, unseen_files):
+    assert pickle.loads(pickle.dumps(pairwise_model))._references is not None
+    received = pickle.loads(pickle.dumps(pairwise_model.with_references(files, transform=lambda item: item)))
+    with pytest.raises(PlacementError, match="with_references"):
+        received.tie(unseen_files[0]["image"])
+
+
+def test_hundreds_of_appearance_sources_reach_a_forkserver_worker(model_2d, files_2d, load):
+    options = {"kind": RandGeodesicAppearanced, "unlabelled": files_2d * 38, "appearance_prob": 1}
+    dataset = Dataset([load(files_2d[0])] * 2, mt.Compose([deform(model=model_2d, **options)]))
+    (batch,) = DataLoader(dataset, batch_size=2, num_workers=1, timeout=120, multiprocessing_context="forkserver")
+    assert distinct(batch["image"]) == 2
+
+
+def test_a_bare_cuda_is_the_card_that_was_current(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert deform(device="cuda").device == torch.device("cuda:3")

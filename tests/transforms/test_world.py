@@ -1,10 +1,11 @@
 """A deformation belongs to the anatomy, whatever grid shows it."""
 
+import nibabel
 import numpy as np
 import pytest
 import torch
 from monai import transforms as mt
-from monai.data import MetaTensor
+from monai.data import MetaTensor, list_data_collate
 
 from monai_geoaug import PlacementError, RandomGeodesics
 from tests.transforms.helpers import (
@@ -210,3 +211,31 @@ def test_no_strength_folds_and_frequent_shortening_warns_once():
         outs = [transform({"image": image})["image"] for _ in range(20)]
     assert len(caught) == 1
     assert min(transform.deformation_of(out).jacobian_determinant().min() for out in outs) > 0
+
+
+@pytest.mark.parametrize("normal", range(3))
+def test_a_slice_turns_and_shifts_along_the_world_s_axes_as_a_slab_does(normal):
+    rotate_range, translate_range = np.zeros((3, 2)), np.array([[1.0] * 2, [-2] * 2, [3] * 2])
+    rotate_range[normal], translate_range[normal] = 0.5, 0
+    transform = deform("image", t_range=(0, 0), rotate_range=rotate_range, translate_range=translate_range)
+    plane = noise(1, 20, 20).unsqueeze(normal + 1)
+    one, three = (
+        values(transform({"image": MetaTensor(plane.repeat_interleave(n, normal + 1))})["image"]) for n in (1, 3)
+    )
+    assert torch.allclose(one, three.narrow(normal + 1, 1, 1), atol=1e-4)
+
+
+def test_deformations_of_a_batch_are_a_list(scan):
+    outs = [deform(seed=1)(scan), deform(prob=0.0)(scan)]
+    first, second = deform().deformation_of(list_data_collate(outs)["image"])
+    assert same(first(scan["image"]), outs[0]["image"])
+    assert second is None
+
+
+def test_after_orientation_a_random_draw_is_that_of_the_bare_voxels(tmp_path):
+    nibabel.save(
+        nibabel.Nifti1Image(noise(20, 24, 16).numpy(), np.diag([-1.0, 1, 1, 1])[[1, 0, 2, 3]]), tmp_path / "a.nii"
+    )
+    image = mt.Orientation("RAS", labels=None)(mt.LoadImage(ensure_channel_first=True)(tmp_path / "a.nii"))
+    loaded, bare = (values(deform("image")({"image": each})["image"]) for each in (image, values(image)))
+    assert torch.allclose(loaded, bare, atol=1e-3)

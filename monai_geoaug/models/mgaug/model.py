@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import SobolevMetric
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io.splits import Fold
 from monai_geoaug.kernels import full_precision
 from monai_geoaug.models.fit import Fit, FitOptions
@@ -82,6 +83,7 @@ class MGAug(FittedModel):
         transform: Any = None,
         image_key: str = "image",
         label_key: str = "label",
+        label_affine: LabelAffine = None,
         id_key: str | None = None,
         class_key: str | None = None,
         channel: int | None = None,
@@ -111,7 +113,7 @@ class MGAug(FittedModel):
             raise TypeError(f"training must be a TrainingSettings, not {type(training).__name__}.")
         training, settings = training or TrainingSettings(), settings or cls.default_settings
         options = FitOptions.among(locals())
-        cohort = cohort_of(data, options, transform, fold=fold)
+        cohort = cohort_of(data, options, transform, fold=fold, label_affine=label_affine)
         with working(progress, cache_dir, distributed, cohort, template, options, count, training) as work:
             fitter = Fitter(cohort, options, work, device)
             fitted = fitter.run(template)
@@ -203,9 +205,6 @@ class MGAug(FittedModel):
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
         return [Sampler(network) for network in self.networks]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_samplers"}
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         if self.recipe.posterior:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.geometry import Deformation, Resampling, images
+from monai_geoaug.geometry import Deformation, images
+from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Source
 from monai_geoaug.models.detail import with_detail
 from monai_geoaug.models.mgaug.bound import Loss
@@ -74,12 +75,14 @@ class Augmenter:
             for n, deformation in zip(members, drawn, strict=True):
                 image, answer, grid, tie = results[n]
                 sources = [
-                    Source(image, "bilinear", padding),
-                    *([Source(answer, "label", padding)] * bool(answer.ndim)),
+                    images.source_of(
+                        image[None], "bilinear", padding, self.settings.sharpen * images.INTERPOLATION_BLUR
+                    )
                 ]
-                image, *label = deformation.resample([Resampling(source, grid, grid) for source in sources])
-                if self.settings.sharpen and not deformation.is_identity():
-                    image = images.sharpened(image, padding=padding)
+                sources += [Source(answer[None], "label", padding)] * bool(answer.ndim)
+                image, *label = (
+                    out[0] for out in resample(sources, [[Warp(deformation.pull, grid, grid)]] * len(sources))
+                )
                 results[n] = Sample(image, label[0] if label else answer, grid, tie)
         return results
 

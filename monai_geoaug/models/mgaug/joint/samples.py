@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
-from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
-from monai_geoaug.models.placement import PlacementError
 from monai_geoaug.models.tie import Tie
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Volume
@@ -43,19 +42,15 @@ def _answer(scan: Scan, task: Task) -> Tensor | None:
     return Volume(scan.label[None], scan.label_grid).onto(scan.grid, mode="label")[0]
 
 
-def _tied(model: MGAug, scan: Scan) -> tuple[Tie | None, Grid]:
+def _tied(model: MGAug, scan: Scan, row: int | None) -> tuple[Tie | None, Grid]:
     """No tie for a scan that the fit has already reported as failed. Any other that cannot be placed is an error."""
-    image = MetaTensor(scan.image, torch.tensor(scan.grid.voxel_to_world)) if scan.has_geometry else scan.image
-    index = model.fitted.find(scan.identities)
     try:
-        tie = model.tie(image, group=scan.group) if index is None else model.member(index)
+        tie = model.tie(scan.source, group=scan.group) if row is None else model.member(row)
     except PlacementError:
-        if index is None:
+        if row is None:
             raise
         return None, scan.grid
-    placed = model.place(image, tie, trust_affine=scan.has_geometry)
-    placed.confirm()
-    return tie, placed.grid
+    return tie, model.place(scan.source, tie, trust_affine=True).grid
 
 
 def samples_of(
@@ -64,8 +59,8 @@ def samples_of(
     """The labelled samples, and for each template the observations of all its scans."""
     options, samples, failed = model.fitted.options, [], []
     observed: dict[int, list[Tensors]] = {}
-    for scan in cohort:
-        tie, grid = _tied(model, scan)
+    for n, scan in enumerate(cohort):
+        tie, grid = _tied(model, scan, model.row_in(cohort, n))
         if (answer := _answer(scan, task)) is not None:
             samples.append(Sample(scan.image, answer, grid, tie))
         if tie is None:

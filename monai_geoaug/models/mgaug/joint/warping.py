@@ -40,5 +40,4 @@ def shown_voxels(requests: Sequence[Request], targets: Tensor) -> Tensor:
 
 def applied_voxels(deformations: Sequence[Deformation]) -> Tensor:
     """The same for deformations as they are applied, with no gradient."""
-    host = torch.device("cpu")
-    return torch.stack([kernels.locate(d.voxel_map(d.source, d.target, host), d.target.shape) for d in deformations])
+    return torch.stack([kernels.locate(d.voxel_map(d.source, d.target), d.target.shape) for d in deformations])
