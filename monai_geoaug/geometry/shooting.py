@@ -47,6 +47,10 @@ def _band(points: int) -> int:
     return math.ceil(_BAND * points)
 
 
+def _step_count(needed: float) -> int:
+    return next((count for count in STEP_COUNTS if count >= needed), STEP_COUNTS[-1])
+
+
 class Geodesic(NamedTuple):
     """The end of a batch of geodesics. Both fields are (batch, dims, *lattice)."""
 
@@ -108,12 +112,21 @@ class ShapeSpace:
 
     def steps(self, momentum: Tensor, *, cells_per_step: float = _CELLS_PER_STEP) -> int:
         """How many steps the fastest point needs, from a few fixed counts. Give it a momentum on the host."""
-        needed = kernels.peak_speed(momentum, self._on(momentum)) / cells_per_step
-        return next((count for count in STEP_COUNTS if count >= needed), STEP_COUNTS[-1])
+        return _step_count(kernels.peak_speed(momentum, self._on(momentum)) / cells_per_step)
 
     def shoot(self, momentum: Tensor, steps: int | None = None) -> Geodesic:
         """Integrate EPDiff and the inverse map (Shen et al., equations 4 and 3) over unit time, by Runge-Kutta 4."""
         return Geodesic(*kernels.shoot(momentum, self._on(momentum), steps or self.steps(momentum)))
+
+    def shoot_onto(
+        self, momentum: Tensor, maps: Tensor | None, to_lattice: np.ndarray, shape: tuple[int, ...], finer: int = 1
+    ) -> Tensor | None:
+        """As ``kernels.shoot_onto``, in ``finer`` times the usual steps. No batch axis."""
+
+        def steps(speed: float) -> int:
+            return _step_count(speed / _CELLS_PER_STEP) * finer
+
+        return kernels.shoot_onto(momentum, self._on(momentum), steps, maps, to_lattice, shape)
 
     def as_map(self, displacement: Tensor) -> LatticeMap:
         """A (dims, *lattice) displacement in cells, as a map from world to world."""

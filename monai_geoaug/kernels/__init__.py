@@ -6,7 +6,7 @@ gradient is wanted that it does not provide. Images on a device are warped by ``
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -39,6 +39,7 @@ __all__ = [
     "sample",
     "sharpened",
     "shoot",
+    "shoot_onto",
     "slopes",
     "smooth",
     "transform",
@@ -77,6 +78,25 @@ def shoot(momentum: Tensor, operators: Operators, steps: int) -> tuple[Tensor, T
 
 def peak_speed(momentum: Tensor, operators: Operators) -> float:
     return _backend(momentum).peak_speed(momentum.detach(), operators)
+
+
+def shoot_onto(
+    momentum: Tensor,
+    operators: Operators,
+    steps: Callable[[float], int],
+    maps: Tensor | None,
+    new_to_old: np.ndarray,
+    shape: Sequence[int],
+) -> Tensor | None:
+    """A whole draw: the inverse map of one momentum, regridded, or None if that folds.
+
+    ``steps`` gives the count for a peak speed. The map is followed by ``maps[0]``, and ``maps[1]`` is taken off.
+    """
+    if _backend(momentum, momentum) is cpu:
+        return cpu.shoot_onto(momentum, operators, steps, maps, new_to_old, shape)
+    field = shoot(momentum[None], operators, steps(peak_speed(momentum[None], operators)))[1][0]
+    field = regrid(field if maps is None else compose(maps[0].to(field), field) - maps[1].to(field), new_to_old, shape)
+    return None if folds(field) else field
 
 
 def compose(outer: Tensor, inner: Tensor) -> Tensor:

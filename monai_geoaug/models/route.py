@@ -12,7 +12,6 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid, ShapeSpace, affine
-from monai_geoaug.geometry.deformation import realigned
 from monai_geoaug.geometry.grid import homogeneous, moved
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.kernels.cpu import threads
@@ -69,7 +68,8 @@ class FoldCount:
             self.shortened, self.weakened = self.shortened + shortened, self.weakened + weakened
             warn = "shortened" not in self.warned and self.shortened >= 10 and self.shortened > 0.2 * self.draws
             weak = "weakened" not in self.warned and self.weakened >= 20 and self.weakened > 0.5 * self.draws
-            self.warned.update(["shortened"] * warn + ["weakened"] * weak)
+            if warn or weak:
+                self.warned.update(["shortened"] * warn + ["weakened"] * weak)
         if weak:
             warnings.warn("The detail of most deformations was weakened so as not to fold. Lower detail.", stacklevel=2)
         if warn:
@@ -96,18 +96,20 @@ def pose_log(tie: Tie) -> np.ndarray:
     return tie.derived["log"]
 
 
-def _moved_pose(route: Route) -> np.ndarray:
-    """The pose of the deformed scan: changed in size and tilt about the anatomy's centre, within bounds."""
+def _unposed(route: Route) -> np.ndarray:
+    """The inverse of the deformed scan's pose: changed in size and tilt about the anatomy's centre, within bounds."""
+    tie, centre = route.tie, route.space.lattice.centre
+    if "unposed" not in tie.derived:
+        tie.derived["unposed"] = np.linalg.inv(tie.pose)
     if route.stretch is None:
-        return route.tie.pose
-    change, centre = route.t * route.stretch, route.space.lattice.centre
+        return tie.derived["unposed"]
+    if "rest" not in tie.derived:  # What the logarithm leaves out of a pose that turns by half a circle.
+        tie.derived["rest"] = tie.derived["unposed"][:-1, :-1] @ affine.exp(pose_log(tie)), moved(tie.pose, centre)
+    change, (rest, anchor) = route.t * route.stretch, tie.derived["rest"]
     if np.vdot(change, change) > _MOST_LOG_STRETCH**2:
         change *= min(1, _MOST_LOG_STRETCH / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
-    log, derived = pose_log(route.tie), route.tie.derived
-    if "rest" not in derived:  # What the logarithm leaves out of a pose that turns by half a circle.
-        derived["rest"] = affine.exp(-log) @ route.tie.pose[:-1, :-1]
-    linear = affine.exp(log + change) @ derived["rest"]
-    return homogeneous(linear, moved(route.tie.pose, centre) - linear @ centre)
+    linear = rest.dot(affine.exp(-(pose_log(tie) + change)))
+    return homogeneous(linear, centre - linear.dot(anchor))
 
 
 def lattice_for(route: Route, grid: Grid) -> Grid:
@@ -119,15 +121,15 @@ def lattice_for(route: Route, grid: Grid) -> Grid:
     return derived["lattice"] if grid.matches(view) else derived["lattice"].covering(grid.corners)
 
 
-def _pull(request: Request, inverse: Tensor) -> LatticeMap:
+def _pull(request: Request, finer: int) -> LatticeMap | None:
+    """The request's map from world to world, on a lattice along the scan's axes, or None if it folds."""
     route, grid, motion = request
-    if route.start is not None:
-        maps = kernels.upload(route.tie.maps, inverse)
-        inverse = kernels.compose(maps[0], inverse).sub_(maps[1])
-    ahead = _moved_pose(route) if motion is None else motion @ _moved_pose(route)
-    return realigned(
-        route.space.as_map(inverse).between(np.linalg.inv(ahead), route.tie.pose), lattice_for(route, grid)
-    )
+    tie, own, lattice = route.tie, route.space.lattice, lattice_for(route, grid)
+    first = _unposed(route) if motion is None else _unposed(route).dot(np.linalg.inv(motion))
+    to_own = own.world_to_voxel.dot(first).dot(lattice.voxel_to_world)
+    after, maps = tie.pose.dot(own.voxel_to_world).dot(to_own), None if route.start is None else tie.maps
+    shifts = route.space.shoot_onto(route.momentum(), maps, to_own, lattice.shape, finer)
+    return None if shifts is None else LatticeMap(lattice.world_to_voxel, shifts, after)
 
 
 def _fold_free(request: Request) -> tuple[Deformation, int]:
@@ -136,10 +138,8 @@ def _fold_free(request: Request) -> tuple[Deformation, int]:
     if route.t == 0:
         return Deformation.affine(grid, motion), 0
     for attempt in range(_TRIES):
-        momentum = route.momentum()[None]
-        steps = route.space.steps(momentum) * (2 if attempt == 1 else 1)
-        pull = _pull(Request(route, grid, motion), route.space.shoot(momentum, steps).inverse[0])
-        if not kernels.folds(pull.displacement):
+        pull = _pull(Request(route, grid, motion), 2 if attempt == 1 else 1)
+        if pull is not None:
             return Deformation(pull, grid, grid), attempt
         if attempt:
             route = route._replace(t=route.t * _SHORTER)

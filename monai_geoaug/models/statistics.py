@@ -1,5 +1,6 @@
 """A population's template and truncated shape statistics: a model that holds nothing of any one scan."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -92,12 +93,12 @@ class ShapeStatistics(FittedModel):
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         # A mix of independent Gaussian targets is one Gaussian, narrower by the length of the weights.
-        spread = np.linalg.norm(rng.dirichlet(np.ones(num_targets)))
-        momentum, log = (
-            rows[0] + (spread * rng.standard_normal(len(rows) - 1)).astype(rows.dtype) @ rows[1:]
-            for rows in (self._momenta, self._logs)
-        )
-        return torch.from_numpy(momentum).view(self._stored["momenta"].shape[1:]), log.reshape(self.dims, self.dims)
+        # Exponentials over their sum are uniform on the simplex.
+        weights, modes = rng.standard_exponential(num_targets).tolist(), len(self._momenta) - 1
+        scores = rng.standard_normal(modes + len(self._logs) - 1) * (math.hypot(*weights) / sum(weights))
+        momentum = self._momenta[0] + scores[:modes].astype(self._momenta.dtype).dot(self._momenta[1:])
+        log = self._logs[0] + scores[modes:].dot(self._logs[1:])
+        return torch.from_numpy(momentum.reshape(self._stored["momenta"].shape[1:])), log.reshape(self.dims, -1)
 
     def _refit(self, data: Any, **arguments: Any) -> ShapeStatistics:
         raise ValueError("Shape statistics hold no scans to take a subset of.")

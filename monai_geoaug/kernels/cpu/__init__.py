@@ -1,10 +1,11 @@
 """The tuned CPU kernels behind the same functions as ``plain``: tensors in, numba in between, tensors out."""
 
+from monai_geoaug.kernels.cpu.fields import compose, folds, regrid, shoot_onto
 from monai_geoaug.kernels.cpu.jit import COMPILED
 from monai_geoaug.kernels.cpu.sampling import sample, slopes
 from monai_geoaug.kernels.cpu.sharpening import sharpen
 from monai_geoaug.kernels.cpu.shooting import peak_speed, shoot
-from monai_geoaug.kernels.cpu.warping import compose, folds, locate, map_points, regrid, warp
+from monai_geoaug.kernels.cpu.warping import locate, map_points, warp
 
 __all__ = [
     "COMPILED",
@@ -17,6 +18,7 @@ __all__ = [
     "sample",
     "sharpen",
     "shoot",
+    "shoot_onto",
     "slopes",
     "warp",
 ]

@@ -3,70 +3,99 @@
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.lanes import LANES, load, load_one, store, zeros
+
+_ALL = (1 << LANES) - 1
 
 
 @helper
-def _bound(edges: np.ndarray, rows: np.ndarray, shares: np.ndarray, sums: np.ndarray) -> float:
-    """The least Bernstein coefficient of the determinant in a cell with these (axis, edge, component) edges."""
-    sums[:] = 0
+def _padded(field: np.ndarray) -> np.ndarray:
+    """The (3, points) field with its faces repeated, and with zeros behind it. A 2D field does not move in depth."""
+    dims, depth, height, width = field.shape
+    count = (depth + 2) * (height + 2) * (width + 2)
+    padded = np.zeros((3, count + LANES + 1), np.float32)
+    for part in range(dims):
+        to = (part + 3 - dims) * padded.shape[1]
+        for i in range(depth + 2):
+            for j in range(height + 2):
+                at = ((part * depth + min(max(i - 1, 0), depth - 1)) * height + min(max(j - 1, 0), height - 1)) * width
+                if at + width + LANES <= field.size:
+                    for k in range(0, width, LANES):  # What spills into the next line is written over.
+                        store(padded, to + 1 + k, load(field, at + k))
+                else:
+                    for k in range(width):
+                        store(padded, to + 1 + k, load_one(field, at + k))
+                store(padded, to, load_one(field, at))
+                store(padded, to + width + 1, load_one(field, at + width - 1))
+                to += width + 2
+    return padded
+
+
+@helper
+def _edge(padded: np.ndarray, cell: int, steps: tuple, axis: int, edge: int) -> tuple:
+    """One of the four edges along an axis, of a vector of cells, less the unit step."""
+    slow, fast = steps[0 if axis else 1], steps[1 if axis == 2 else 2]
+    x, pitch = cell + (edge >> 1) * slow + (edge & 1) * fast, padded.shape[1]
+    y, z, step = x + pitch, x + 2 * pitch, steps[axis]
+    return (
+        load(padded, x + step) - load(padded, x),
+        load(padded, y + step) - load(padded, y),
+        load(padded, z + step) - load(padded, z),
+    )
+
+
+@helper
+def _plainly_sound(padded: np.ndarray, cell: int, steps: tuple, gap: float) -> int:
+    """A bit for each cell in which every edge's own component exceeds its other two by ``gap``."""
+    sound = _ALL
+    for axis in range(3):
+        for edge in range(4):
+            parts = _edge(padded, cell, steps, axis, edge)
+            sound &= parts[axis] - abs(parts[(axis + 1) % 3]) - abs(parts[(axis + 2) % 3]) >= gap - 1
+    return sound
+
+
+@helper
+def _sound(padded: np.ndarray, cell: int, steps: tuple, least: float, sums: np.ndarray) -> int:
+    """A bit for each cell in which the determinant's 27 Bernstein coefficients are finite and at least ``least``.
+
+    Each is the mean determinant of some triples of edges, as in ``plain.bernstein_terms``.
+    """
+    for row in range(27):
+        store(sums, row * LANES, zeros())
     for b in range(4):
+        p, q, r = _edge(padded, cell, steps, np.int64(1), b)
         for c in range(4):
-            x = edges[1, b, 1] * edges[2, c, 2] - edges[1, b, 2] * edges[2, c, 1]
-            y = edges[1, b, 2] * edges[2, c, 0] - edges[1, b, 0] * edges[2, c, 2]
-            z = edges[1, b, 0] * edges[2, c, 1] - edges[1, b, 1] * edges[2, c, 0]
+            s, t, u = _edge(padded, cell, steps, np.int64(2), c)
+            x, y, z = (q + 1) * (u + 1) - r * t, r * s - p * (u + 1), p * t - (q + 1) * s
             for a in range(4):
-                term = 16 * a + 4 * b + c
-                sums[rows[term]] += shares[term] * (edges[0, a, 0] * x + edges[0, a, 1] * y + edges[0, a, 2] * z)
-    return sums.min()
+                e, f, g = _edge(padded, cell, steps, np.int64(0), a)
+                at = (9 * ((b >> 1) + (c >> 1)) + 3 * ((a >> 1) + (c & 1)) + (a & 1) + (b & 1)) * LANES
+                store(sums, at, load(sums, at) + (e + 1) * x + f * y + g * z)
+    sound = _ALL
+    for row in range(27):
+        total, terms = load(sums, row * LANES), 1 << ((row // 9 == 1) + (row // 3 % 3 == 1) + (row % 3 == 1))
+        sound &= total + total * 0 >= least * terms  # Infinity becomes NaN, which fails.
+    return sound
 
 
 @kernel
-def folds(field: np.ndarray, rows: np.ndarray, shares: np.ndarray, least: float) -> bool:
-    """As ``plain.folds``, for a (3, *lattice) field. Term ``t`` adds to coefficient ``rows[t]`` with ``shares[t]``.
+def folds(field: np.ndarray, least: float) -> bool:
+    """As ``plain.folds``, for a (dims, *three axes) field.
 
     If each edge's own component exceeds its other two by ``g``, the determinant is at least ``g ** 3`` (Ostrowski).
     That clears most cells at a glance, and only the rest have their coefficients worked out.
     """
     _, depth, height, width = field.shape
-    padded = np.empty((3, depth + 2, height + 2, width + 2), np.float32)
-    for axis in range(3):
-        for i in range(depth + 2):
-            for j in range(height + 2):
-                p, q = min(max(i - 1, 0), depth - 1), min(max(j - 1, 0), height - 1)
-                for k in range(width):
-                    padded[axis, i, j, k + 1] = field[axis, p, q, k]
-                padded[axis, i, j, 0], padded[axis, i, j, width + 1] = (
-                    field[axis, p, q, 0],
-                    field[axis, p, q, width - 1],
-                )
-    flat = padded.reshape(3, -1)
-    steps = ((height + 2) * (width + 2), width + 2, 1)
-    across = ((steps[1], steps[2]), (steps[0], steps[2]), (steps[0], steps[1]))
-    count = flat.shape[1] - steps[0] - steps[1] - steps[2]
-    steep, doubtful = np.empty(flat.shape[1], np.uint8), np.zeros(count, np.uint8)
-    slack = np.float32(least ** (1 / 3) - 1)
-    for axis in range(3):
-        own, left, right, step = flat[axis], flat[(axis + 1) % 3], flat[(axis + 2) % 3], steps[axis]
-        own_next, left_next, right_next = own[step:], left[step:], right[step:]
-        for n in range(len(own_next)):
-            gap = own_next[n] - own[n] - abs(left_next[n] - left[n]) - abs(right_next[n] - right[n])
-            steep[n] = not gap >= slack
-        slow, fast = across[axis]
-        second, third, fourth = steep[fast:], steep[slow:], steep[slow + fast :]
-        for n in range(count):
-            doubtful[n] |= steep[n] | second[n] | third[n] | fourth[n]
-    edges, sums = np.empty((3, 4, 3), np.float32), np.empty(27, np.float32)
-    for i in range(depth + 1):
-        for j in range(height + 1):
-            for cell in range(i * steps[0] + j * steps[1], i * steps[0] + j * steps[1] + width + 1):
-                if not doubtful[np.uint64(cell)]:
-                    continue
-                for axis in range(3):
-                    for edge in range(4):
-                        at = np.uint64(cell + (edge >> 1) * across[axis][0] + (edge & 1) * across[axis][1])
-                        for part in range(3):
-                            edges[axis, edge, part] = flat[part, at + np.uint64(steps[axis])] - flat[part, at]
-                        edges[axis, edge, axis] += 1
-                if not (_bound(edges, rows, shares, sums) >= least and np.isfinite(sums.sum())):
-                    return True
+    steps, gap = ((height + 2) * (width + 2), width + 2, 1), np.float32(least ** (1 / 3))
+    padded, sums = _padded(field), np.empty((27, LANES), np.float32)
+    is_cell = np.zeros(steps[0] + LANES, np.float32)
+    for j in range(height + 1):
+        for k in range(width + 1):
+            store(is_cell, j * steps[1] + k, np.float32(1))
+    for i in range(depth + 1 if depth > 1 else 1):
+        for n in range(0, (height + 1) * steps[1] - 1, LANES):
+            cell, cells = i * steps[0] + n, load(is_cell, n) >= 1
+            if cells & ~_plainly_sound(padded, cell, steps, gap) and cells & ~_sound(padded, cell, steps, least, sums):
+                return True
     return False

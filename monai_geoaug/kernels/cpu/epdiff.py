@@ -1,216 +1,232 @@
-"""Geodesic shooting, its right-hand side and the adjoints of both, on flattened lattices.
+"""Geodesic shooting and its adjoint, on flattened lattices.
 
-A neighbour along an axis is a fixed offset away. The stencil is zero on the faces, so offsets that wrap into the
-next row do no harm, and every loop is one long vectorised run, in any dimension.
+Each component of a field is a row of one array, ``work``, and ends in a gap of zeros. A neighbour along an axis is a
+fixed offset away, one of ``steps``. The stencil is zero on the faces, so offsets that wrap into the next line of the
+lattice or into a gap do no harm, and a stage of Runge-Kutta is one sweep, in any dimension.
+
+The rows are a blank one, the velocity, four states of a momentum and a displacement, and three of scratch space.
 """
+
+from typing import Any
 
 import numpy as np
 
 from monai_geoaug.kernels.cpu.jit import helper, kernel
-from monai_geoaug.kernels.cpu.products import SLACK, along_axes
+from monai_geoaug.kernels.cpu.lanes import LANES, load, load_one, store, zeros
+from monai_geoaug.kernels.cpu.products import along_axes
+
+# Numba would compile a helper anew for each literal that it is given, so constants are passed as numpy's.
+_ZERO, _VELOCITY, _UNIT = np.int64(0), np.int64(1), np.float32(1)
+
+
+def row_count(dims: int) -> int:
+    return 1 + dims + 4 * 2 * dims + 3
 
 
 @helper
-def _subtract_derivative(out: np.ndarray, weight: np.ndarray, field: np.ndarray, step: int) -> None:
-    """``out -= weight * difference(field)``, for a weight that is zero on the faces."""
-    count = len(out) - 2 * step
-    middle, scale, ahead = out[step:], weight[step:], field[2 * step :]
-    for n in range(count):
-        middle[n] -= scale[n] * (ahead[n] - field[n])
+def _states(dims: int) -> tuple:
+    """The first row of each state."""
+    return 1 + dims, 1 + 3 * dims, 1 + 5 * dims, 1 + 7 * dims
 
 
 @helper
-def _subtract_flux(out: np.ndarray, weight: np.ndarray, field: np.ndarray, step: int) -> None:
-    """``out -= difference(weight * field)``, for a weight that is zero on the faces."""
-    count = len(out) - 2 * step
-    middle, weight_ahead, ahead = out[step:], weight[2 * step :], field[2 * step :]
-    for n in range(count):
-        middle[n] -= weight_ahead[n] * ahead[n] - weight[n] * field[n]
-    first_weight, first = weight[step:], field[step:]
-    last_out, last_weight, last = out[count + step :], weight[count:], field[count:]
-    for n in range(step):
-        out[n] -= first_weight[n] * first[n]
-    for n in range(step):
-        last_out[n] += last_weight[n] * last[n]
+def _difference(work: np.ndarray, at: int, step: int) -> Any:
+    return load(work, at + step) - load(work, at - step)
 
 
 @helper
-def _product(out: np.ndarray, left: np.ndarray, right: np.ndarray, sign: float) -> None:
-    for n in range(len(out)):
-        out[n] = np.float32(sign) * left[n] * right[n]
+def _flux(
+    stencil: np.ndarray, weight: int, left: np.ndarray, first: int, right: np.ndarray, second: int, step: int
+) -> Any:
+    """The difference of the product of the stencil and two fields."""
+    ahead = load(stencil, weight + step) * load(left, first + step) * load(right, second + step)
+    return ahead - load(stencil, weight - step) * load(left, first - step) * load(right, second - step)
 
 
 @helper
-def _copy(out: np.ndarray, values: np.ndarray) -> None:
-    for n in range(len(out)):
-        out[n] = values[n]
+def _fall(work: np.ndarray, stencil: np.ndarray, steps: tuple, field: int, n: int, i: int, momentum: bool) -> Any:
+    """``plain.rates`` negated, for component ``i`` of the momentum or displacement whose first row is ``field``.
 
-
-@helper
-def _start(out: np.ndarray, field: np.ndarray) -> None:
-    """Set the (2, dims, points) ``out`` to zero and to ``-field``."""
-    for i in range(len(field)):
-        zero, negated, row = out[0, i], out[1, i], field[i]
-        for n in range(len(row)):
-            zero[n] = 0
-            negated[n] = -row[n]
-
-
-@kernel
-def rates(state: np.ndarray, velocity: np.ndarray, stencil: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
-    """As ``plain.rates``, for one state. ``steps`` holds the flat offset of a neighbour along each axis."""
-    speed, weighted = np.empty_like(stencil[0]), np.empty_like(stencil[0])
-    m, u, v, dm, du = state[0], state[1], velocity, out[0], out[1]
-    _start(out, v)
-    for j in range(len(steps)):
-        _product(speed, stencil[j], v[j], 1)
-        for i in range(len(steps)):
-            _product(weighted, stencil[j], m[i], 1)
-            _subtract_derivative(dm[j], weighted, v[i], steps[j])
-            _subtract_flux(dm[i], speed, m[i], steps[j])
-            _subtract_derivative(du[i], speed, u[i], steps[j])
-
-
-@kernel
-def rates_adjoint(
-    state: np.ndarray,
-    velocity: np.ndarray,
-    stencil: np.ndarray,
-    steps: np.ndarray,
-    grad: np.ndarray,
-    state_grad: np.ndarray,
-    velocity_grad: np.ndarray,
-) -> None:
-    """Pull ``grad``, the gradient at the output of ``rates``, back to its inputs. ``state_grad`` starts at zero."""
-    back, pulled, weighted = np.empty_like(stencil[0]), np.empty_like(stencil[0]), np.empty_like(stencil[0])
-    m, u, v, a, b = state[0], state[1], velocity, grad[0], grad[1]
-    gm, gu, gv = state_grad[0], state_grad[1], velocity_grad
-    for i in range(len(steps)):
-        row, given = gv[i], b[i]
-        for n in range(len(row)):
-            row[n] = -given[n]
-    for j in range(len(steps)):
-        _product(back, stencil[j], v[j], -1)
-        _product(pulled, stencil[j], a[j], 1)
-        for i in range(len(steps)):
-            _subtract_derivative(gm[i], pulled, v[i], steps[j])
-            _subtract_derivative(gm[i], back, a[i], steps[j])
-            _subtract_flux(gu[i], back, b[i], steps[j])
-            _product(weighted, stencil[j], m[i], -1)
-            _subtract_flux(gv[i], weighted, a[j], steps[j])
-            _subtract_derivative(gv[j], weighted, a[i], steps[j])
-            _product(weighted, stencil[j], b[i], 1)
-            _subtract_derivative(gv[j], weighted, u[i], steps[j])
-
-
-@helper
-def _scale(out: np.ndarray, values: np.ndarray, factors: np.ndarray, dims: int) -> None:
-    for i in range(dims):
-        _product(out[i * len(factors) : (i + 1) * len(factors)], values[i * len(factors) :], factors, 1)
-
-
-@helper
-def _scratch(size: int) -> tuple:
-    return np.zeros(size + SLACK, np.float32), np.zeros(size + SLACK, np.float32), np.zeros(size + SLACK, np.float32)
-
-
-@helper
-def _smooth(out: np.ndarray, field: np.ndarray, waves: np.ndarray, spare: np.ndarray, tables: tuple) -> None:
-    analysis, synthesis, gains, stencil, _, _, lattice, band = tables
-    along_axes(waves, field, spare, len(stencil), analysis, lattice, band)
-    _scale(waves, waves, gains[0], len(stencil))
-    along_axes(out, waves, spare, len(stencil), synthesis, band, lattice)
-
-
-@helper
-def _runge_kutta(stage: int, count: int) -> tuple:
-    """What a stage's slope adds to the step's end, and to the next stage's trial."""
-    return np.float32((1, 2, 2, 1)[stage] / 6 / count), np.float32((1, 1, 2, 0)[stage] / 2 / count)
-
-
-@kernel
-def shoot(momentum: np.ndarray, tables: tuple, count: int, out: np.ndarray, history: np.ndarray) -> None:
-    """As ``plain.shoot``, for one flat momentum, into the (2, dims, points) ``out``.
-
-    Unless it is empty, the (stages, 3, dims, points) ``history`` takes each stage's state and velocity.
+    It is for the vector of points from ``n`` on. The stencil has the same rows as the velocity.
     """
-    _, synthesis, gains, stencil, steps, to_cells, lattice, band = tables
-    _, dims, points = out.shape
-    size = dims * points
-    waves, flow, spare = _scratch(size)
-    start, trial, end = np.zeros(2 * size, np.float32), np.zeros(2 * size, np.float32), out.reshape(-1)
-    rate = np.empty((2, dims, points), np.float32)
-    slope = rate.reshape(-1)
-    _scale(waves, momentum, gains[1], dims)
-    along_axes(flow, waves, spare, dims, synthesis, band, lattice)
-    for n in range(size):
-        trial[n] = start[n] = flow[n]
-    for step in range(count):
-        for stage in range(4):
-            _smooth(flow, trial, waves, spare, tables)
-            if len(history):
-                kept = history[4 * step + stage].reshape(-1)
-                _copy(kept[: 2 * size], trial)
-                _copy(kept[2 * size :], flow)
-            rates(trial.reshape(2, dims, points), flow[:size].reshape(dims, points), stencil, steps, rate)
-            weight, ahead = _runge_kutta(stage, count)
-            if stage == 0:
-                for n in range(2 * size):
-                    end[n], trial[n] = start[n] + weight * slope[n], start[n] + ahead * slope[n]
-            elif stage < 3:
-                for n in range(2 * size):
-                    end[n], trial[n] = end[n] + weight * slope[n], start[n] + ahead * slope[n]
-            else:
-                for n in range(2 * size):
-                    trial[n] = start[n] = end[n] + weight * slope[n]
-    for i in range(dims):
-        for n in range(points):
-            out[0, i, n], out[1, i, n] = start[i * points + n], start[size + i * points + n] * to_cells[i]
+    pitch = work.shape[1]
+    v, f, own = _VELOCITY * pitch + n, field * pitch + n, i * pitch
+    total = zeros() if momentum else load(work, v + own)
+    stretch = zeros()
+    for j in range(len(steps)):
+        along = v + j * pitch
+        if momentum:
+            stretch += load(work, f + j * pitch) * _difference(work, along, steps[i])
+            total += _flux(stencil, along, work, along, work, f + own, steps[j])
+        else:
+            total += load(stencil, along) * load(work, along) * _difference(work, f + own, steps[j])
+    return total + load(stencil, v + own) * stretch if momentum else total
 
 
-@kernel
-def shoot_adjoint(history: np.ndarray, tables: tuple, grad: np.ndarray) -> None:
-    """Pull the flat ``grad`` at a shooting's last state back to its first, in place. The kernel is its own adjoint."""
-    stencil, steps = tables[3], tables[4]
-    (dims, points), size, count = stencil.shape, stencil.size, len(history) // 4
-    (waves, flow, spare), flow_grad = _scratch(size), np.zeros(size + SLACK, np.float32)
-    end, slope, trial = np.empty_like(grad), np.empty_like(grad), np.zeros_like(grad)
-    for at in range(len(history) - 1, -1, -1):
-        if at % 4 == 3:
-            _copy(end, grad)
-        weight, ahead = _runge_kutta(at % 4, count)
-        for n in range(2 * size):
-            slope[n], trial[n] = weight * end[n] + ahead * trial[n], 0
-        kept = history[at].reshape(-1)
-        rates_adjoint(
-            kept[: 2 * size].reshape(2, dims, points),
-            kept[2 * size :].reshape(dims, points),
-            stencil,
-            steps,
-            slope.reshape(2, dims, points),
-            trial.reshape(2, dims, points),
-            flow_grad[:size].reshape(dims, points),
+@helper
+def _stage(work: np.ndarray, tables: tuple, stage: int, count: int, momentum: bool) -> None:
+    """Make the next trial from the slope at this one. The last stage makes the next step's start from all four.
+
+    The trials hold the earlier slopes, which so need no sum of their own.
+    """
+    _, _, _, stencil, steps, _, lattice, _ = tables
+    pitch, dims = work.shape[1], len(steps)
+    start, apart = _states(dims)[0] + (0 if momentum else dims), 2 * dims * pitch
+    trial, reach = start + 2 * dims * stage, np.float32((3, 3, 6, 1)[stage] / 6 / count)
+    for n in range(0, lattice[0] * lattice[1] * lattice[2], LANES):
+        # All are worked out before any is stored, so that they share what they read.
+        falls = (
+            _fall(work, stencil, steps, trial, n, _ZERO, momentum),
+            _fall(work, stencil, steps, trial, n, _ZERO + 1, momentum),
+            _fall(work, stencil, steps, trial, n, dims - 1, momentum),
         )
-        _smooth(flow, flow_grad, waves, spare, tables)
-        for n in range(size):
-            trial[n] += flow[n]
-        for n in range(2 * size):
-            grad[n] += trial[n]
+        for i in range(dims):
+            at = (start + i) * pitch + n
+            base = load(work, at)
+            if stage == 3:
+                second = load(work, at + 2 * apart)
+                base = (load(work, at + apart) - base + second + second + load(work, at + 3 * apart)) * (1 / 3)
+            store(work, at + (stage + 1) % 4 * apart, base - reach * falls[i])
+
+
+@helper
+def _scale(out: np.ndarray, to: int, values: np.ndarray, at: int, count: int, factor: float) -> None:
+    """Copy ``count`` values, from one flat index to another, times a factor."""
+    whole = count - count % LANES
+    for n in range(0, whole, LANES):
+        store(out, to + n, load(values, at + n) * factor)
+    for n in range(whole, count):
+        store(out, to + n, load_one(values, at + n) * factor)
+
+
+@helper
+def _clear(work: np.ndarray, first: int, stop: int, start: int) -> None:
+    """Zero some rows, from the vector that holds column ``start`` on."""
+    for row in range(first, stop):
+        for n in range(start - start % LANES, work.shape[1], LANES):
+            store(work, row * work.shape[1] + n, zeros())
+
+
+@helper
+def _synthesise(work: np.ndarray, row: int, waves: np.ndarray, at: int, gain: int, tables: tuple) -> None:
+    """Fill a row with the field of the waves at a flat index, times one of the gains."""
+    _, synthesis, gains, _, _, _, lattice, band = tables
+    spare, count = len(work) - 3, gains.shape[1]
+    for n in range(count):
+        store(work, spare * work.shape[1] + n, load_one(waves, at + n) * load_one(gains, gain * count + n))
+    along_axes(work, row, spare, synthesis, band, lattice)
+    store(work, row * work.shape[1] + lattice[0] * lattice[1] * lattice[2], zeros())
+
+
+@helper
+def _smooth(work: np.ndarray, to: int, source: int, tables: tuple) -> None:
+    """As ``plain.smooth``, from some rows to others."""
+    analysis, _, _, _, steps, _, lattice, band = tables
+    for i in range(len(steps)):
+        along_axes(work, len(work) - 3, source + i, analysis, lattice, band)
+        _synthesise(work, to + i, work, (len(work) - 3) * work.shape[1], _ZERO, tables)
+
+
+@helper
+def _peak_speed(work: np.ndarray, to_cells: np.ndarray, points: int) -> float:
+    most, pitch = np.float32(0), work.shape[1]
+    for n in range(0, points, LANES):
+        squares = zeros()
+        for i in range(len(to_cells)):
+            speed = load(work, (_VELOCITY + i) * pitch + n) * to_cells[i]
+            squares += speed * speed
+        if squares >= most:
+            store(work, (len(work) - 1) * pitch, squares)
+            for lane in range(LANES):
+                most = max(most, work[-1, lane])
+    return np.sqrt(most)
 
 
 @kernel
-def peak_speed(momenta: np.ndarray, tables: tuple) -> float:
-    """As ``plain.peak_speed``, for (batch, coefficients) momenta."""
-    _, synthesis, gains, stencil, _, to_cells, lattice, band = tables
-    (dims, points), most = stencil.shape, np.float32(0)
-    waves, flow, spare = _scratch(stencil.size)
-    for momentum in momenta:
-        _scale(waves, momentum, gains[2], dims)
-        along_axes(flow, waves, spare, dims, synthesis, band, lattice)
-        squares = np.zeros(points, np.float32)
-        for i in range(dims):
-            speeds = flow[i * points :]
-            for n in range(points):
-                squares[n] += (speeds[n] * to_cells[i]) ** 2
-        most = max(most, squares.max())
-    return np.sqrt(most)
+def shoot(
+    momentum: np.ndarray, tables: tuple, count: int, work: np.ndarray, out: np.ndarray, history: np.ndarray
+) -> float:
+    """As ``plain.shoot``, for one flat momentum, in two calls on the same ``work``.
+
+    The first, with a ``count`` of zero, finds the initial velocity and returns ``plain.peak_speed``. The second takes
+    ``count`` steps, and fills the flat ``out`` with the last state, or with its displacement if only that fits. Unless
+    it is empty, the (stages, 1 + 3 * dims, columns) ``history`` takes each stage's blank row, velocity and state.
+    """
+    _, _, gains, _, steps, to_cells, lattice, _ = tables
+    dims, points, pitch = len(steps), lattice[0] * lattice[1] * lattice[2], work.shape[1]
+    start, parts = _states(dims)[0], len(out) // (dims * points)
+    if not count:
+        _clear(work, _ZERO, len(work), points)
+    for i in range(dims):
+        _synthesise(work, (start if count else _VELOCITY) + i, momentum, i * gains.shape[1], 1 if count else 2, tables)
+    if not count:
+        return _peak_speed(work, to_cells, points)
+    _clear(work, start + dims, start + 2 * dims, _ZERO)
+    for at in range(4 * count):
+        trial = _states(dims)[at % 4]
+        if at:
+            _smooth(work, _VELOCITY, trial, tables)
+        if len(history):
+            kept = at * (1 + 3 * dims) * pitch
+            _scale(history, kept + points, work, points, start * pitch - points, _UNIT)
+            _scale(history, kept + start * pitch, work, trial * pitch, 2 * dims * pitch, _UNIT)
+        _stage(work, tables, at % 4, count, np.False_)
+        if parts == 2 or at < 4 * count - 1:
+            _stage(work, tables, at % 4, count, np.True_)
+    for row in range((2 - parts) * dims, 2 * dims):
+        to, factor = (row - (2 - parts) * dims) * points, _UNIT if row < dims else to_cells[row - dims]
+        _scale(out, to, work, (start + row) * pitch, points, factor)
+    return np.float32(0)
+
+
+@helper
+def _rates_adjoint(work: np.ndarray, kept: np.ndarray, stencil: np.ndarray, steps: tuple, n: int, i: int) -> tuple:
+    """Pull the gradient at a stage's slope, in the third state, back to its momentum, displacement and velocity."""
+    pitch, dims = work.shape[1], len(steps)
+    state, _, slope, _ = _states(dims)
+    v, m, u = _VELOCITY * pitch + n, state * pitch + n, (state + dims) * pitch + n
+    a, b, own = slope * pitch + n, (slope + dims) * pitch + n, i * pitch
+    to_m = to_u = to_v = stretch = zeros()
+    for j in range(dims):
+        row, step = j * pitch, steps[j]
+        carried = load(kept, v + row) * _difference(work, a + own, step)
+        to_m += load(stencil, v + row) * (carried - load(work, a + row) * _difference(kept, v + own, step))
+        to_u += _flux(stencil, v + row, kept, v + row, work, b + own, step)
+        to_v += _flux(stencil, v + row, work, a + row, kept, m + own, step)
+        stretch += load(kept, m + row) * _difference(work, a + row, steps[i])
+        stretch -= load(work, b + row) * _difference(kept, u + row, steps[i])
+    return to_m, to_u, to_v + load(stencil, v + own) * stretch - load(work, b + own)
+
+
+@kernel
+def shoot_adjoint(history: np.ndarray, tables: tuple, work: np.ndarray, grad: np.ndarray) -> None:
+    """Pull the flat ``grad`` at a shooting's last state back to its first, in place."""
+    _, _, _, stencil, steps, _, lattice, _ = tables
+    dims, points, pitch = len(steps), lattice[0] * lattice[1] * lattice[2], work.shape[1]
+    total, end, slope, trial = _states(dims)
+    _clear(work, _ZERO, len(work), _ZERO)
+    for row in range(2 * dims):
+        _scale(work, (total + row) * pitch, grad, row * points, points, _UNIT)
+    for at in range(len(history) - 1, -1, -1):
+        # What this stage's slope added to the step's end, and to the next trial.
+        kept, count = history[at], len(history) // 4
+        weight, ahead = (1, 2, 2, 1)[at % 4] / 6 / count, (1, 1, 2, 0)[at % 4] / 2 / count
+        if at % 4 == 3:
+            _scale(work, end * pitch, work, total * pitch, 2 * dims * pitch, _UNIT)
+        for n in range(0, 2 * dims * pitch, LANES):
+            store(work, slope * pitch + n, weight * load(work, end * pitch + n) + ahead * load(work, trial * pitch + n))
+        for n in range(0, points, LANES):
+            for i in range(dims):
+                to_m, to_u, to_v = _rates_adjoint(work, kept, stencil, steps, n, i)
+                store(work, (trial + i) * pitch + n, to_m)
+                store(work, (trial + dims + i) * pitch + n, to_u)
+                store(work, (_VELOCITY + i) * pitch + n, to_v)
+        _smooth(work, _VELOCITY, _VELOCITY, tables)  # The metric's kernel is its own adjoint.
+        for n in range(0, 2 * dims * pitch, LANES):
+            pulled = load(work, trial * pitch + n)
+            if n < dims * pitch:
+                pulled += load(work, _VELOCITY * pitch + n)
+                store(work, trial * pitch + n, pulled)
+            store(work, total * pitch + n, load(work, total * pitch + n) + pulled)
+    for row in range(2 * dims):
+        _scale(grad, row * points, work, (total + row) * pitch, points, _UNIT)

@@ -5,7 +5,6 @@ Everything is three-dimensional here: a 2D map comes as one plane that does not 
 
 import numpy as np
 
-from monai_geoaug.kernels.cpu import gather
 from monai_geoaug.kernels.cpu.jit import helper, kernel
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -93,51 +92,12 @@ def transform(affine: np.ndarray, points: np.ndarray) -> None:
 
 
 @helper
-def _read(field: np.ndarray, points: np.ndarray, out: np.ndarray) -> None:
-    """Interpolate a (dims, *three axes) field at (dims, n) points."""
-    dims, depth, height, width = field.shape
-    layout = np.array([[dims, depth, height, width], [depth * height * width, height * width, width, 1]])
-    gather.blend(field.reshape(-1), layout, points, np.int64(gather.BORDER), np.zeros(1, np.float32), out, np.int64(0))
-
-
-@kernel
-def compose(outer: np.ndarray, inner: np.ndarray, out: np.ndarray) -> None:
-    """As ``plain.compose``, for (dims, *three axes) fields."""
-    dims, count = len(inner), inner[0].size
-    points, shifts, result = np.empty((3, count), np.float32), inner.reshape(-1), out.reshape(-1)
-    affine_rows(np.eye(4), inner.shape[1:], np.int64(0), points)
-    moved = points[3 - dims :].reshape(-1)
-    for n in range(len(moved)):
-        moved[n] += shifts[n]
-    _read(outer, points[3 - dims :], out.reshape(dims, count))
-    for n in range(len(moved)):
-        result[n] += shifts[n]
-
-
-@helper
 def _solid(matrix: np.ndarray) -> np.ndarray:
     solid, lacking = np.eye(4), 4 - len(matrix)
     for i in range(len(matrix)):
         for j in range(len(matrix)):
             solid[lacking + i, lacking + j] = matrix[i, j]
     return solid
-
-
-@kernel
-def regrid(field: np.ndarray, new_to_old: np.ndarray, out: np.ndarray) -> None:
-    """As ``plain.regrid``, for (dims, *three axes) fields."""
-    dims, count, a = len(field), out[0].size, _solid(new_to_old)
-    points, shifts, back = np.empty((3, count), np.float32), np.zeros((3, count), np.float32), np.zeros((4, 4))
-    affine_rows(a, out.shape[1:], np.int64(0), points)
-    _read(field, points[3 - dims :], shifts[3 - dims :])
-    for i in range(3):
-        for j in range(3):
-            p, q, r, s = (i + 1) % 3, (i + 2) % 3, (j + 1) % 3, (j + 2) % 3
-            back[j, i] = a[p, r] * a[q, s] - a[p, s] * a[q, r]
-    transform(back / (a[0, 0] * back[0, 0] + a[0, 1] * back[1, 0] + a[0, 2] * back[2, 0]), shifts)
-    result, source = out.reshape(-1), shifts[3 - dims :].reshape(-1)
-    for n in range(len(result)):
-        result[n] = source[n]
 
 
 @kernel

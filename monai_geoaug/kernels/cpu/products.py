@@ -1,78 +1,71 @@
-"""Products of small matrices, for which a call into BLAS takes longer than the arithmetic."""
+"""Products of small matrices, for which a call into BLAS takes longer than the arithmetic.
 
-from typing import Any
+Every array is read, and every result is written, up to one vector past its end.
+"""
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from monai_geoaug.kernels.cpu.jit import helper, instructions, kernel
-
-_ROWS, _LANES = 4, 16
-SLACK = _LANES
-"""Every array is read, and ``out`` is written, up to this many values past its end."""
-
-
-@instructions
-def _tile(
-    typing: Any, out: Any, left: Any, right: Any, outs: Any, lefts: Any, column: Any, depth: Any, width: Any
-) -> Any:
-    """Sum a few rows by 16 columns of a product in registers, which numba's loops cannot be made to do.
-
-    ``outs`` and ``lefts`` hold where each row starts, and ``column`` where the first row of ``right`` does.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        to, a, b = (context.make_array(signature.args[n])(context, builder, values[n]).data for n in range(3))
-        out_rows, left_rows = (cgutils.unpack_tuple(builder, starts) for starts in values[3:5])
-        vector, first = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(cgutils.int32_t, _LANES)(None)
-
-        def lanes(data: Any, at: Any) -> Any:
-            return builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
-
-        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(_ROWS)]
-        with cgutils.for_range(builder, values[6]) as loop:
-            row = builder.load(lanes(b, builder.add(values[5], builder.mul(loop.index, values[7]))), align=4)
-            for total, start in zip(sums, left_rows, strict=True):
-                factor = builder.load(builder.gep(a, [builder.add(start, loop.index)]))
-                factor = builder.insert_element(vector(None), factor, cgutils.int32_t(0))
-                term = builder.fmul(builder.shuffle_vector(factor, factor, first), row, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        for total, start in zip(sums, out_rows, strict=True):
-            builder.store(builder.load(total), lanes(to, start), align=4)
-
-    return types.void(out, left, right, outs, lefts, types.int64, types.int64, types.int64), generate
+from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.lanes import LANES, load, load_one, store, zeros
 
 
 @helper
-def _multiply(
-    out: np.ndarray, to: int, left: np.ndarray, right: np.ndarray, at: int, height: int, depth: int, width: int
+def _tile(
+    out: np.ndarray, left: np.ndarray, right: np.ndarray, starts: tuple, rows: tuple, sizes: tuple, wide: bool
 ) -> None:
-    """``out[to:] = left @ right[at:]``, all flat. A row's last tile spills into the next row, so it is done first."""
-    for top in range(0, height, _ROWS):
-        a, b, c = min(top + 1, height - 1), min(top + 2, height - 1), min(top + 3, height - 1)
-        lefts = (top * depth, a * depth, b * depth, c * depth)
-        for column in range((width - 1) // _LANES * _LANES, -1, -_LANES):
-            start = to + column
-            outs = (start + top * width, start + a * width, start + b * width, start + c * width)
-            _tile(out, left, right, outs, lefts, at + column, depth, width)
+    """Four rows of a product by one vector, or by two if ``wide``, summed in registers."""
+    (to, first, second), (i, j, k, m), (depth, width) = starts, rows, sizes
+    a = b = c = d = e = f = g = h = zeros()
+    for n in range(depth):
+        p, q = load_one(left, first + i * depth + n), load_one(left, first + j * depth + n)
+        r, s = load_one(left, first + k * depth + n), load_one(left, first + m * depth + n)
+        row = load(right, second + n * width)
+        a, b, c, d = a + p * row, b + q * row, c + r * row, d + s * row
+        if wide:
+            row = load(right, second + n * width + LANES)
+            e, f, g, h = e + p * row, f + q * row, g + r * row, h + s * row
+    if wide:
+        store(out, to + i * width + LANES, e)
+        store(out, to + j * width + LANES, f)
+        store(out, to + k * width + LANES, g)
+        store(out, to + m * width + LANES, h)
+    store(out, to + i * width, a)
+    store(out, to + j * width, b)
+    store(out, to + k * width, c)
+    store(out, to + m * width, d)
+
+
+@helper
+def _multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, starts: tuple, sizes: tuple) -> None:
+    """``out = left @ right``, each from a flat index on. A row's last vector spills into the next, so it goes first."""
+    (to, first, second), (height, depth, width) = starts, sizes
+    for top in range(0, height, 4):
+        rows = top, min(top + 1, height - 1), min(top + 2, height - 1), min(top + 3, height - 1)
+        for column in range((width - 1) // (2 * LANES) * 2 * LANES, -1, -2 * LANES):
+            if column + LANES < width:
+                _tile(out, left, right, (to + column, first, second + column), rows, (depth, width), np.True_)
+            else:
+                _tile(out, left, right, (to + column, first, second + column), rows, (depth, width), np.False_)
 
 
 @kernel
-def along_axes(
-    out: np.ndarray, values: np.ndarray, spare: np.ndarray, count: int, matrices: np.ndarray, old: tuple, new: tuple
-) -> None:
-    """As ``plain.along_axes``, on ``count`` flat volumes. ``matrices`` has one a row, with the last transposed.
+def along_axes(work: np.ndarray, to: int, source: int, matrices: np.ndarray, old: tuple, new: tuple) -> None:
+    """As ``plain.along_axes``, from one row of ``work`` to another. Its last two rows are scratch space.
 
-    ``spare`` is scratch space, and ``out`` too must have room for the largest volumes on the way.
+    ``matrices`` has one a row, with the last transposed. The first axis, whose products are widest, is done while the
+    volume is large.
     """
-    solid = old[0] * new[0] > 1
-    first, second = (out, spare) if solid else (spare, out)
-    _multiply(first, 0, values, matrices[2], 0, count * old[0] * old[1], old[2], new[2])
-    line = new[2]
-    for n in range(count * old[0]):
-        _multiply(second, n * new[1] * line, matrices[1], first, n * old[1] * line, new[1], old[1], line)
-    plane = new[1] * new[2]
-    for n in range(count if solid else 0):
-        _multiply(out, n * new[0] * plane, matrices[0], second, n * old[0] * plane, new[0], old[0], plane)
+    pitch, growing, flat = work.shape[1], new[2] > old[2], old[0] * new[0] == 1
+    passes, at = 2 if flat else 3, source * pitch
+    small, large = (old, new) if growing else (new, old)
+    for turn in range(passes):
+        axis = 2 - turn if growing else turn + 3 - passes
+        goal = (to if turn == passes - 1 else len(work) - 1 - turn) * pitch
+        if axis == 2:
+            _multiply(work, work, matrices, (goal, at, 2 * matrices.shape[1]), (small[0] * small[1], old[2], new[2]))
+        else:
+            width = large[2] if axis else large[1] * large[2]
+            for n in range(small[0] if axis else 1):
+                starts = goal + n * new[axis] * width, axis * matrices.shape[1], at + n * old[axis] * width
+                _multiply(work, matrices, work, starts, (new[axis], old[axis], width))
+        at = goal

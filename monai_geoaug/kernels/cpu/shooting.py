@@ -1,7 +1,9 @@
 """``plain``'s shooting, over the kernels in ``epdiff``."""
 
 import functools
-from collections.abc import Sequence
+import math
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,47 +11,72 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.kernels import plain
-from monai_geoaug.kernels.cpu import epdiff, products
-from monai_geoaug.kernels.cpu.arrays import flat
+from monai_geoaug.kernels.cpu import epdiff
+from monai_geoaug.kernels.cpu.arrays import as_array, flat
+from monai_geoaug.kernels.cpu.lanes import LANES, aligned
 from monai_geoaug.kernels.types import Operators
+
+_NO_HISTORY = np.empty((0, 0, 0), np.float32)
+_THREAD = threading.local()
 
 
 @functools.lru_cache(maxsize=64)
 def _tables(operators: Operators) -> tuple:
-    """The operators as ``epdiff.shoot`` reads them."""
+    """The operators as ``epdiff`` reads them."""
 
     def packed(matrices: Sequence[Tensor]) -> np.ndarray:
-        rows = np.zeros((3, max(matrix.numel() for matrix in matrices) + products.SLACK), np.float32)
+        rows = np.zeros((3, max(matrix.numel() for matrix in matrices) + LANES), np.float32)
         for row, matrix in zip(rows[-len(matrices) :], [*matrices[:-1], matrices[-1].T], strict=True):
             row[: matrix.numel()] = flat(matrix, 0)
         return rows
 
+    (dims, *lattice), points = operators.stencil.shape, operators.stencil[0].numel()
+    steps = tuple(math.prod(lattice[axis + 1 :]) for axis in range(dims))
+    # An odd number of cache lines, so that the rows do not compete for the same cache sets.
+    stencil = aligned(1 + dims, ((points + steps[0]) // 16 + 2 | 1) * 16)
+    stencil[:] = 0
+    stencil[1:, :points] = flat(operators.stencil, 1)
     gains = flat(torch.stack([operators.gain, 1 / operators.root_gain, operators.root_gain]), 1)
-    stencil, steps = flat(operators.stencil, 1), np.array(operators.stencil.stride()[1:])
-    lattice, band = (1, *operators.stencil.shape[1:])[-3:], (1, *operators.gain.shape)[-3:]
-    return (
-        packed(operators.analysis),
-        packed(operators.synthesis),
-        gains,
-        stencil,
-        steps,
-        flat(operators.to_cells, 0),
-        lattice,
-        band,
-    )
+    shapes = (1, *lattice)[-3:], (1, *operators.gain.shape)[-3:]
+    matrices = packed(operators.analysis), packed(operators.synthesis)
+    return *matrices, gains, stencil, steps, flat(operators.to_cells, 0), *shapes
+
+
+def _work(tables: tuple) -> np.ndarray:
+    """This thread's scratch space. It is kept, since new memory takes long to touch for the first time."""
+    rows, pitch = epdiff.row_count(len(tables[4])), tables[3].shape[1]
+    if len(getattr(_THREAD, "room", ())) < rows * pitch:
+        _THREAD.room = aligned(rows * pitch)
+    return _THREAD.room[: rows * pitch].reshape(rows, pitch)
+
+
+def _started(momentum: np.ndarray, tables: tuple, work: np.ndarray) -> float:
+    """Make ``work`` ready to shoot a flat momentum, and return its peak speed."""
+    return epdiff.shoot(momentum, tables, 0, work, momentum, _NO_HISTORY)
 
 
 def peak_speed(momentum: Tensor, operators: Operators) -> float:
-    return epdiff.peak_speed(flat(momentum, 1), _tables(operators))
+    tables = _tables(operators)
+    work = _work(tables)
+    return max((_started(coefficients, tables, work) for coefficients in flat(momentum, 1)), default=0.0)
+
+
+def inverse_map(momentum: Tensor, operators: Operators, steps: Callable[[float], int]) -> np.ndarray:
+    """``shoot``'s second result for one momentum, as (dims, *three axes), in the steps that suit its peak speed."""
+    tables, coefficients = _tables(operators), as_array(momentum).ravel()
+    work, out = _work(tables), np.empty((len(tables[4]), *tables[6]), np.float32)
+    epdiff.shoot(coefficients, tables, steps(_started(coefficients, tables, work)), work, out.ravel(), _NO_HISTORY)
+    return out
 
 
 def _shot(momentum: Tensor, operators: Operators, steps: int, stages: int) -> tuple[Tensor, Tensor, Tensor]:
     """The two results, and the history of either no stages or all."""
-    dims, points = len(operators.stencil), operators.stencil.numel() // len(operators.stencil)
-    out = np.empty((len(momentum), 2, *operators.stencil.shape), np.float32)
-    history = np.empty((len(momentum), stages, 3, dims, points), np.float32)
+    tables = _tables(operators)
+    work, out = _work(tables), np.empty((len(momentum), 2, *operators.stencil.shape), np.float32)
+    history = aligned(len(out), stages, 1 + 3 * out.shape[2], work.shape[1])
     for coefficients, state, kept in zip(flat(momentum, 1), out, history, strict=True):
-        epdiff.shoot(coefficients, _tables(operators), steps, state.reshape(2, dims, points), kept)
+        _started(coefficients, tables, work)
+        epdiff.shoot(coefficients, tables, steps, work, state.ravel(), kept)
     return torch.from_numpy(out[:, 0]), torch.from_numpy(out[:, 1]), torch.from_numpy(history)
 
 
@@ -66,8 +93,9 @@ class _Shoot(torch.autograd.Function):
     def backward(ctx: Any, final: Tensor, inverse: Tensor) -> tuple[Tensor, None, None]:
         operators = ctx.operators
         grads = torch.stack([final, inverse * operators.to_cells], 1).contiguous()
+        tables = _tables(operators)
         for history, grad in zip(ctx.saved_tensors[0].numpy(), flat(grads, 1), strict=True):
-            epdiff.shoot_adjoint(history, _tables(operators), grad)
+            epdiff.shoot_adjoint(history, tables, _work(tables), grad)
         with plain.full_precision():
             waves = plain.along_axes(grads[:, 0], [matrix.T for matrix in operators.synthesis])
         return waves / operators.root_gain, None, None

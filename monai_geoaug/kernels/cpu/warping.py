@@ -1,4 +1,4 @@
-"""``plain``'s lattice maps, over the kernels in ``maps``, ``inverse`` and ``bernstein``."""
+"""``plain``'s lattice maps, over the kernels in ``maps`` and ``inverse``."""
 
 import functools
 import math
@@ -8,27 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.kernels import plain
-from monai_geoaug.kernels.cpu import bernstein, gather, inverse, maps, threads
+from monai_geoaug.kernels.cpu import gather, inverse, maps, threads
 from monai_geoaug.kernels.cpu.arrays import as_array, flat, three_axes
 from monai_geoaug.kernels.cpu.sampling import Reader, storage
-from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Source
+from monai_geoaug.kernels.types import LatticeMap, Source
 
 _SLAB_VOXELS = 1 << 15  # A slab's coordinates stay in the second-level cache.
 _VOXEL_TOLERANCE = 0.03  # Newton's last step may be this long; the error after it is far smaller.
 _CELL_TOLERANCE = 1e-3
-
-
-def compose(outer: Tensor, inner: Tensor) -> Tensor:
-    out = np.empty(inner.shape, np.float32)
-    maps.compose(three_axes(as_array(outer)), three_axes(as_array(inner)), three_axes(out))
-    return torch.from_numpy(out)
-
-
-def regrid(displacement: Tensor, new_to_old: np.ndarray, shape: Sequence[int]) -> Tensor:
-    out = np.empty((len(shape), *shape), np.float32)
-    maps.regrid(three_axes(as_array(displacement)), np.ascontiguousarray(new_to_old), three_axes(out))
-    return torch.from_numpy(out)
 
 
 def _solid_field(displacement: Tensor) -> np.ndarray:
@@ -122,13 +109,3 @@ def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -
     readers = [Reader(source, shape) for source in sources]
     sweep(mapping, shape, [reader.read for reader in readers])
     return [reader.result() for reader in readers]
-
-
-@functools.cache
-def _bernstein_table() -> tuple[np.ndarray, np.ndarray]:
-    terms = plain.bernstein_terms(3)
-    return terms.argmax(0).astype(np.uint8), terms.max(0)
-
-
-def folds(displacement: Tensor) -> Tensor:
-    return torch.from_numpy(np.array(bernstein.folds(_solid_field(displacement), *_bernstein_table(), MIN_JACOBIAN)))
