@@ -41,6 +41,12 @@ def flat_axis(shape: Sequence[int]) -> int:
     return len(shape) - 1 - tuple(shape)[::-1].index(1)
 
 
+def backward_axes(space: str) -> int:
+    """How many of the first world axes run against RAS in a space of MONAI's or NRRD's. As in ITK, most are LPS."""
+    name = "".join(filter(str.isalpha, space.lower()))
+    return 0 if name.startswith(("ras", "rightanterior")) else 1 if name.startswith(("las", "leftanterior")) else 2
+
+
 def _in_plane(columns: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """The 2D affine of a plane in space, along the two world axes that are closest to it."""
     if not columns[2].any():
@@ -76,10 +82,7 @@ class Grid:
             )
         if matrix.ndim != 2 or len(matrix) <= len(shape):
             raise ValueError(f"An affine of shape {matrix.shape} does not describe one image of shape {shape}.")
-        if space == "LPS":
-            matrix[:2] *= -1
-        elif space == "left-anterior-superior":  # MONAI's NRRD reader converts only LPS.
-            matrix[0] *= -1
+        matrix[: backward_axes(space)] *= -1  # MONAI's NRRD reader converts only one spelling of LPS.
         if len(shape) == 2 and len(matrix) > 3:
             matrix = _in_plane(matrix[:3, :2], matrix[:3, -1])
         elif len(matrix) > 4:

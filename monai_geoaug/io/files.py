@@ -5,15 +5,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 PathLike = str | os.PathLike
+# What a file is wanted as. None is as LoadImaged gives it.
+type Kind = Literal["image", "label"] | None
 
 NIFTI = (".nii", ".nii.gz")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
-ITK_SINGLE = (".nrrd", ".mha", ".tif", ".tiff")
+MGH = (".mgz", ".mgh")
+NRRD = (".seg.nrrd", ".nrrd")
+TIFF = (".tif", ".tiff")
 DETACHED = (".mhd", ".nhdr", ".hdr")
-SCAN_SUFFIXES = (*NIFTI, *PICTURES, *ITK_SINGLE, *DETACHED, ".npy")
+SCAN_SUFFIXES = (*NIFTI, *MGH, *NRRD, ".mha", *PICTURES, *TIFF, *DETACHED, ".npy")
 
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
 
@@ -65,7 +69,8 @@ def parts(path: PathLike) -> list[Path]:
     """Every file that holds the scan: a folder's slices, a detached header and its data, or just the file."""
     path = Path(path).expanduser()
     if path.is_dir():
-        return [entry for entry in visible(path) if not suffix(entry) and entry.is_file()]
+        # The fingerprints in released models count a folder's MGH files among its parts.
+        return [entry for entry in visible(path) if suffix(entry) in ("", *MGH) and entry.is_file()]
     if path.suffix == ".img":
         return parts(path.with_suffix(".hdr"))
     if suffix(path) == ".hdr":

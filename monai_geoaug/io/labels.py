@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _MODULUS = 1_000_000_007  # A prime that leaves room to add two residues in int32.
-_MOST_VALUES = 4096
+_BASE = 65_537
+_MOST_VALUES, _MOST_LEVELS = 4096, 128
 
 
 def class_map(label: np.ndarray) -> np.ndarray:
@@ -15,7 +16,8 @@ def class_map(label: np.ndarray) -> np.ndarray:
 
     - a voxel in channel c alone is class c, so a one-hot label gives back its indices;
     - channel 0 alone is class 0 if that channel is the background, and class C if it is a structure;
-    - a voxel in several channels is C + 1 + the sum of their 2^c.
+    - a voxel in several channels is C + 1 + the sum of their 2^c;
+    - a value other than 1 or 255, as in a layer of a Slicer segmentation or a colour, makes a class of its own.
 
     A number thus never depends on which classes a scan happens to have.
     """
@@ -24,6 +26,10 @@ def class_map(label: np.ndarray) -> np.ndarray:
     alone, combination, count = np.zeros((3, *label.shape[1:]), np.int32)
     for channel in range(len(label) - 1, -1, -1):
         mask = label[channel] > 0.5
+        if (levels := _levels(label[channel], mask)) is not None:
+            extra = levels % _MODULUS * pow(_BASE, channel + 1, _MODULUS)
+            combination[mask] = (combination[mask] + extra) % _MODULUS
+            count[mask] += levels > 0
         # A mask that covers everything, such as a picture's alpha, separates nothing.
         if mask.all() or (channel == 0 and _is_background(mask, count > 0)):
             continue
@@ -31,6 +37,17 @@ def class_map(label: np.ndarray) -> np.ndarray:
         combination[mask] = (combination[mask] + pow(2, channel, _MODULUS)) % _MODULUS
         count += mask
     return np.where(count > 1, combination + (len(label) + 1), alone)
+
+
+def _levels(values: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
+    """By how much a channel exceeds a plain mask within its own, if it holds classes rather than degrees."""
+    inside = values[mask]
+    if not inside.size or inside.max() < 2 or (mask.all() and inside.min() == inside.max()):
+        return None
+    present = np.unique(inside)
+    if len(present) > _MOST_LEVELS or (present % 1).any():
+        return None
+    return np.where(inside == 255, 0, inside.astype(np.int64) - 1)
 
 
 def _is_background(mask: np.ndarray, others: np.ndarray) -> bool:

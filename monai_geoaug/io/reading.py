@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor, NibabelReader, NumpyReader, PILReader
-from monai.data.utils import is_no_channel, orientation_ras_lps
+from monai.data import MetaTensor, NibabelReader, NumpyReader
+from monai.data.utils import is_no_channel
 from monai.utils import MetaKeys, SpaceKeys
-lazy import SimpleITK
+from numpy.lib.recfunctions import structured_to_unstructured
 
-from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.geometry.images import voxels
-from monai_geoaug.io import dicom, files
-from monai_geoaug.io.headers import check_file
+from monai_geoaug.io import dicom, files, nrrds, pictures, sitk
+from monai_geoaug.io.headers import check_exists, check_header, check_series, load_header
 
 
-def read_image(path: files.PathLike | Sequence[files.PathLike]) -> MetaTensor:
+def read_image(path: files.PathLike | Sequence[files.PathLike], kind: files.Kind = None) -> MetaTensor:
     """Read a file, a DICOM folder, or a list of files that are the channels of one scan.
+
+    Args:
+        path: what to read.
+        kind: ``"image"`` gives a palette's colours, and ``"label"`` its indices; both keep all 16 bits of a colour.
+            By default a picture's values are those of ``LoadImaged``.
 
     Returns:
         (channels, *spatial), in the file's dtype unless the file scales its intensities, with the metadata that
@@ -28,7 +32,7 @@ def read_image(path: files.PathLike | Sequence[files.PathLike]) -> MetaTensor:
     paths = files.paths_in(path)
     if not paths:
         raise TypeError(f"Expected a path or a list of paths, not {path!r}.")
-    arrays, metas = zip(*map(_read_file, paths), strict=True)
+    arrays, metas = zip(*(_read_file(each, kind) for each in paths), strict=True)
     meta = metas[0]
     for other, array, its in zip(paths[1:], arrays[1:], metas[1:], strict=True):
         if array.shape[1:] != arrays[0].shape[1:] or not np.allclose(its["affine"], meta["affine"], atol=1e-3):
@@ -49,49 +53,60 @@ def file_layout(values: Any, like: MetaTensor) -> Any:
     return values[0] if is_no_channel(axis) else values.moveaxis(0, axis)
 
 
-def _read_file(path: str) -> tuple[np.ndarray, dict]:
-    check_file(path)
+def _read_file(path: str, kind: files.Kind) -> tuple[np.ndarray, dict]:
+    check_exists(path)
     with files.reading(path):
-        array, meta = _decode(os.path.expanduser(path))
+        array, meta = _decode(os.path.expanduser(path), kind)
+        if array.dtype.names:  # NIfTI's RGB.
+            array = structured_to_unstructured(array)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"its voxels are {array.dtype}, not real numbers")
     meta.setdefault("affine", np.eye(4))
-    axis = meta[MetaKeys.ORIGINAL_CHANNEL_DIM]
-    return array[None] if is_no_channel(axis) else np.moveaxis(array, axis, 0), meta
+    # Whatever follows the spatial axes is channels, be it colours, layers, time or several of them.
+    dims = len(meta[MetaKeys.SPATIAL_SHAPE])
+    meta[MetaKeys.ORIGINAL_CHANNEL_DIM] = -1 if array.ndim > dims else float("nan")
+    return np.moveaxis(array.reshape(*array.shape[:dims], -1), -1, 0), meta
 
 
-def _decode(path: str) -> tuple[np.ndarray, dict]:
+def _decode(path: str, kind: files.Kind) -> tuple[np.ndarray, dict]:
+    if os.path.isdir(path):
+        return _placed(*dicom.read_series(check_series(path)[0]))
+    check_header(path)
     suffix = files.suffix(path)
-    if suffix in files.PICTURES:
-        with PILReader().read(path) as picture:  # type: ignore[union-attr]
-            return PILReader().get_data(picture)
-    if suffix in (*files.NIFTI, ".npy"):
-        # A mapped file would kill the process if it were overwritten while in use.
-        reader = NumpyReader() if suffix == ".npy" else NibabelReader(mmap=False)
+    if suffix in files.NIFTI:
+        reader = NibabelReader(mmap=False)  # A mapped file would kill the process if it were overwritten while in use.
         return reader.get_data(reader.read(path))
-    return _decode_with_itk(path)
-
-
-def _decode_with_itk(path: str) -> tuple[np.ndarray, dict]:
-    slices = dicom.series_in(path)[0] if os.path.isdir(path) else [path]
+    if suffix in files.MGH:
+        image = load_header(path)
+        return _placed(image.dataobj[...].copy(), image.affine)
+    if suffix == ".npy":
+        array = NumpyReader().read(path)
+        if kind == "image" and array.ndim == 3 and {array.shape[0], array.shape[2]} & {2, 3, 4}:
+            raise ValueError(f"its shape {array.shape} may have channels or slices. Save it as NIfTI or as a picture")
+        return NumpyReader().get_data(array)
+    if suffix in files.PICTURES:
+        return pictures.read(path, kind)
+    if suffix in files.TIFF:
+        return _placed(*pictures.read_tiff(path, kind))
+    if suffix in files.NRRD:
+        return _placed(*nrrds.read(path))
+    if files.is_dicom(Path(path)):
+        return _placed(*dicom.read_file(path))
     try:
-        image = SimpleITK.ReadImage(slices if len(slices) > 1 else slices[0])
+        sitk.header(path)
     except RuntimeError:
-        if not (files.suffix(path) or files.is_dicom(Path(slices[0]))):
-            raise ValueError(f"it is neither DICOM nor one of {', '.join(files.SCAN_SUFFIXES)}") from None
-        # The header has been read already, and ITK reports short data as "No such file or directory".
-        raise ValueError("its voxel data is missing, truncated or damaged") from None
-    array, rank = SimpleITK.GetArrayFromImage(image).T, image.GetDimension()
-    if array.ndim > rank:
-        array = np.moveaxis(array, 0, -1)
-    dims = min(rank, 3)
-    linear = np.reshape(image.GetDirection(), (rank, rank)) * image.GetSpacing()
-    affine = orientation_ras_lps(homogeneous(linear[:dims, :dims], np.array(image.GetOrigin()[:dims])))
+        if suffix:
+            raise
+        raise ValueError(f"it is neither DICOM nor one of {', '.join(files.SCAN_SUFFIXES)}") from None
+    return _placed(*sitk.read(path))
+
+
+def _placed(array: np.ndarray, affine: np.ndarray, dims: int | None = None) -> tuple[np.ndarray, dict]:
+    dims = dims or len(affine) - 1
     return array, {
-        "spacing": np.array(image.GetSpacing()),
+        "spacing": np.linalg.norm(affine[:-1, :dims], axis=0),
         MetaKeys.AFFINE: affine,
         MetaKeys.ORIGINAL_AFFINE: np.array(affine),
         MetaKeys.SPACE: SpaceKeys.RAS,
         MetaKeys.SPATIAL_SHAPE: np.array(array.shape[:dims]),
-        MetaKeys.ORIGINAL_CHANNEL_DIM: -1 if array.ndim > dims else float("nan"),
     }

@@ -1,9 +1,10 @@
-"""Write images and displacement fields, so that a killed process leaves no damaged file."""
+"""Write images and displacement fields, so that neither a killed process nor a full disk leaves a damaged file."""
 
+import io
 import os
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,19 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.data.utils import orientation_ras_lps, to_affine_nd
+from numpy.lib.recfunctions import unstructured_to_structured
 from torch import Tensor
-lazy import SimpleITK
-lazy from PIL import Image
 
 from monai_geoaug.geometry.deformation import Deformation
-from monai_geoaug.geometry.images import voxels
+from monai_geoaug.geometry.grid import flat_axis
+from monai_geoaug.geometry.images import file_name, voxels
 from monai_geoaug.geometry.provenance import is_unplaced
-from monai_geoaug.io import files
+from monai_geoaug.io import files, nifti, nrrds, pictures, sitk
+from monai_geoaug.io.headers import load_header
 from monai_geoaug.io.reading import file_layout, read_image
 
 _LOSSLESS_PICTURES = (".png", ".bmp")
-_WRITABLE = (*files.NIFTI, *files.ITK_SINGLE, *_LOSSLESS_PICTURES, ".npy")
+_WRITABLE = (*files.NIFTI, *files.MGH, *files.NRRD, ".mha", *files.TIFF, *_LOSSLESS_PICTURES, ".npy")
 # A pair of files cannot be replaced atomically, and JPEG would invent classes in a label.
 _SUBSTITUTES = {".mhd": ".mha", ".nhdr": ".nrrd", ".jpg": ".png", ".jpeg": ".png"}
 
@@ -42,6 +44,8 @@ def atomic_path(path: files.PathLike) -> Iterator[Path]:
         with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
         os.replace(temporary, path)
+    except OSError as error:
+        raise type(error)(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -52,75 +56,148 @@ def output_suffix(original: files.PathLike) -> str:
     return suffix if suffix in _WRITABLE else _SUBSTITUTES.get(suffix, ".nii.gz")
 
 
-def write_like(values: Tensor, original: files.PathLike, path: files.PathLike) -> None:
-    """Write ``values``, laid out as ``read_image(original)``, with the original's geometry, dtype and scaling.
+def write_like(
+    values: Tensor,
+    original: files.PathLike,
+    path: files.PathLike,
+    kind: files.Kind = None,
+    start: np.ndarray | None = None,
+) -> None:
+    """Write ``values``, laid out as ``read_image(original, kind)``, with the original's geometry, dtype and scaling.
 
-    The suffix of ``path`` sets the format; ``output_suffix`` gives the original's.
+    The suffix of ``path`` sets the format; ``output_suffix`` gives the original's. Values on a grid that reaches
+    beyond the original's need ``start``, the original's index of their first voxel.
     """
-    suffix = files.suffix(path)
+    suffix, source = files.suffix(path), os.path.expanduser(original)
     if suffix not in _WRITABLE:
         raise ValueError(f"Cannot write {path}. Use one of {', '.join(_WRITABLE)}, such as {output_suffix(original)}.")
-    like, values = read_image(original), voxels(values).detach().cpu()
-    if values.shape != like.shape:
+    if suffix in _LOSSLESS_PICTURES and files.suffix(source) not in files.PICTURES:
+        raise ValueError(f"A picture cannot hold the geometry of {original}. Use {output_suffix(original)}.")
+    like, values = read_image(original, kind), voxels(values).detach().cpu()
+    _check_not_input(path, source)
+    if len(values) != len(like) or (start is None and values.shape != like.shape):
         raise ValueError(
             f"Cannot write {path}: the values have the shape {tuple(values.shape)}, but {original} has "
             f"{tuple(like.shape)}."
         )
     array = file_layout(values.float() if values.dtype == torch.bfloat16 else values, like).numpy()
-    source = os.path.expanduser(original)
+    dims, shift = like.ndim - 1, np.eye(len(like.affine))
+    shift[:dims, -1] = 0 if start is None else start
+    affine, formats = like.affine.numpy() @ shift, {suffix, files.suffix(source)}
     with atomic_path(path) as temporary:
-        if suffix in files.NIFTI and files.suffix(source) in files.NIFTI:
-            _with_header(array, nibabel.load(source)).to_filename(temporary)
+        if formats <= {*files.NIFTI} or (suffix in files.NIFTI and ".hdr" in formats):
+            _scaled(array, source, affine, None if start is None else shift).to_filename(temporary)
+            return
+        array = _stored(array, voxels(like).numpy().dtype)
+        if formats <= {*nrrds.SUFFIXES} and start is None:
+            nrrds.write_like(array, source, temporary)
         else:
-            _write_array(_stored(array, voxels(like).numpy().dtype), like, source, temporary)
+            indexed = kind == "label" or like.meta.get("mode") == "P"
+            _write_array(array, affine, dims, source, source, temporary, start, indexed)
+
+
+def _check_not_input(path: files.PathLike, *sources: str) -> None:
+    path = Path(path).expanduser()
+    parts = (part for source in sources if os.path.exists(source) for part in files.parts(source))
+    if path.exists() and any(map(path.samefile, parts)):
+        raise FileExistsError(f"{path} is one of the inputs, which are never replaced. Choose another output.")
 
 
 def label_paths(base: Path, examples: Sequence[str], image: MetaTensor) -> list[Path]:
     """The files for a label of ``image``: one for each of another label's, in its format if that holds the affine."""
     suffixes = [output_suffix(path) for path in examples] or [".nii.gz"]
-    if not is_unplaced(image):
-        suffixes = [own if own in (*files.NIFTI, ".nrrd", ".mha") else ".nii.gz" for own in suffixes]
+    holding: Sequence[str] = _WRITABLE if is_unplaced(image) else (*files.NIFTI, *files.NRRD, ".mha")
+    if files.suffix(file_name(image)) in files.NIFTI:
+        # Where ITK and MONAI read its header differently, only that header puts the label in both places.
+        affine = _in_itk(image)[1]
+        if not np.allclose(affine, to_affine_nd(len(affine) - 1, image.affine.numpy()), atol=1e-3):
+            holding = files.NIFTI
+    suffixes = [own if own in holding else ".nii.gz" for own in suffixes]
     tails = suffixes if len(suffixes) == 1 else [f"_{n:04d}{own}" for n, own in enumerate(suffixes)]
     return [base.with_name(base.name + tail) for tail in tails]
 
 
-def write_label(label: MetaTensor, examples: Sequence[str], paths: Sequence[Path]) -> None:
-    """Write a channel-first label to its ``label_paths``, each with the channels and the colours of its example."""
-    parts = voxels(label).split(channel_counts(examples, len(label)))
-    for values, example, path in zip(parts, examples or [""], paths, strict=True):
+def write_label(label: MetaTensor, examples: Sequence[str], paths: Sequence[Path], image: MetaTensor) -> None:
+    """Write a channel-first label to its ``label_paths``, each with the channels, colours or segments of its example.
+
+    It lies where the file of ``image`` does, in every program.
+    """
+    parts, source = voxels(label).split(channel_counts(examples, len(label))), os.path.expanduser(file_name(image))
+    for values, example, path in zip(parts, list(map(os.path.expanduser, examples)) or [""], paths, strict=True):
+        _check_not_input(path, source, example)
         with atomic_path(path) as temporary:
             array = (values[0] if len(values) == 1 else values.movedim(0, -1)).numpy()
-            _write_array(array, label, os.path.expanduser(example), temporary)
+            _write_array(array, label.affine.numpy(), label.ndim - 1, source, example, temporary)
 
 
-def channel_counts(paths: Sequence[str], total: int) -> list[int]:
+def channel_counts(paths: Sequence[str], total: int, kind: files.Kind = None) -> list[int]:
     """How many of a scan's channels each of its files holds."""
-    return [total] if len(paths) < 2 else [len(read_image(path)) for path in paths]
+    return [total] if len(paths) < 2 else [len(read_image(path, kind)) for path in paths]
 
 
-def _write_array(array: np.ndarray, like: MetaTensor, original: str, path: Path) -> None:
-    """Write an array whose channels, if it has any, come last, with the affine of ``like``."""
+def _write_array(
+    array: np.ndarray,
+    affine: np.ndarray,
+    dims: int,
+    beside: str,
+    example: str,
+    path: Path,
+    start: np.ndarray | None = None,
+    indexed: bool = True,
+) -> None:
+    """Write an array whose channels come last, placed as the file ``beside`` is, with the meaning of ``example``."""
     suffix = files.suffix(path)
     if suffix in _LOSSLESS_PICTURES:
-        _write_picture(array, original, path)
+        pictures.write(array, beside, example, path, indexed)
+    elif suffix in files.TIFF:
+        pictures.write_tiff(array, affine, dims, beside, example, path, indexed)
     elif suffix == ".npy":
-        np.save(path, array)
-    elif suffix in files.NIFTI:
-        affine = to_affine_nd(3, like.affine.numpy())
-        # NIfTI keeps its channels on the fourth axis, even for a picture.
-        array = array[:, :, None] if like.ndim == 3 and array.ndim == 3 else array
-        array = array.astype(np.uint8) if array.dtype == bool else array
-        nibabel.Nifti1Image(array, affine, dtype=array.dtype).to_filename(path)
+        np.save(content := io.BytesIO(), array)  # On a full disk, NumPy loses the error with its last block.
+        path.write_bytes(content.getbuffer())
     else:
-        _write_with_itk(array, like, path)
+        array = array.astype({"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype), copy=False)
+        if suffix in files.NRRD:
+            nrrds.write(array, affine, dims, example, path, start)
+        elif suffix == ".mha":
+            sitk.write(array, affine, dims, path)
+        else:
+            # These keep their channels on the fourth axis, even for a picture.
+            array = array[:, :, None] if dims == 2 and array.ndim == 3 else array
+            if suffix in files.MGH:
+                nibabel.MGHImage(array, to_affine_nd(3, affine)).to_filename(path)
+            else:
+                nifti.placed(array, affine, beside).to_filename(path)
 
 
-def write_field(deformation: Deformation, path: files.PathLike) -> None:
-    """Write the displacement field of ``to_sitk()`` as ITK, ANTs and 3D Slicer read it: LPS vectors, intent 1007."""
+def write_field(deformation: Deformation, path: files.PathLike, image: MetaTensor | None = None) -> None:
+    """Write the displacement field as ITK, ANTs and 3D Slicer read it: LPS vectors, intent 1007.
+
+    Given the ``image`` that was deformed, the field lies where ITK puts that image's file.
+    """
     if files.suffix(path) not in files.NIFTI:
         raise ValueError(f"Cannot write a displacement field to {path}. Use .nii or .nii.gz.")
+    grid, source = deformation.target, os.path.expanduser(file_name(image))
+    _check_not_input(path, source)
+    shape, affine = (grid.shape, sitk.unsheared(grid.voxel_to_world)) if image is None else _in_itk(image)
+    linear = orientation_ras_lps(affine)[:-1, :-1]
+    linear = np.delete(linear, flat_axis(shape), 1) if len(shape) > grid.dims else linear
+    # A shift by so many voxels is the same in every program's world.
+    to_itk = linear @ grid.world_to_voxel[:-1, :-1]
+    vectors = deformation.displacement().cpu().double().movedim(0, -1).numpy() @ to_itk.T
+    field = nifti.placed(vectors.reshape(*(*shape, 1, 1)[:4], -1), affine, source)
+    field.header.set_intent("vector")
     with atomic_path(path) as temporary:
-        SimpleITK.WriteImage(deformation.to_sitk().GetDisplacementField(), str(temporary))
+        field.to_filename(temporary)
+
+
+def _in_itk(image: MetaTensor) -> tuple[tuple[int, ...], np.ndarray]:
+    """The spatial shape and the affine that ITK gives the image's file, or else a copy of it."""
+    shape, source = tuple(image.shape[1:]), os.path.expanduser(file_name(image))
+    if files.suffix(source) in (*files.NIFTI, *files.PICTURES):
+        with suppress(RuntimeError):  # It refuses a sheared NIfTI.
+            header = sitk.header(source)
+            return header.GetSize()[:3], sitk.affine_of(header)
+    return shape, sitk.unsheared(to_affine_nd(len(shape), image.affine.numpy()))
 
 
 def _stored(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -131,33 +208,19 @@ def _stored(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.rint(array.astype(np.float64)).clip(low, high).astype(dtype)
 
 
-def _with_header(array: np.ndarray, original: Any) -> Any:
-    slope, intercept = original.dataobj.slope, original.dataobj.inter
+def _scaled(array: np.ndarray, source: str, affine: np.ndarray, shift: np.ndarray | None) -> Any:
+    """A NIfTI image that is stored as ``source`` is, and has its whole header if that is a NIfTI too."""
+    original = load_header(source)
+    slope, intercept, dtype = original.dataobj.slope, original.dataobj.inter, original.get_data_dtype()
     if (slope, intercept) != (1, 0):
         array = (array.astype(np.float64) - intercept) / slope
-    # With no affine, nibabel leaves the qform and the sform as they are; with a slope, it does not rescale.
-    image = type(original)(_stored(array, original.get_data_dtype()), None, original.header)
+    array = unstructured_to_structured(_stored(array, dtype[0]), dtype) if dtype.names else _stored(array, dtype)
+    if files.suffix(source) in files.NIFTI:
+        array = array.reshape(*array.shape[:3], *original.shape[3:])
+        header = original.header if shift is None else nifti.moved(original.header, array.shape, shift)
+        # With no affine, nibabel leaves the qform and the sform as they are; with a slope, it does not rescale.
+        image = type(original)(array, None, header)
+    else:
+        image = nifti.placed(array, affine)
     image.header.set_slope_inter(slope, intercept)
     return image
-
-
-def _write_picture(array: np.ndarray, original: str, path: Path) -> None:
-    if files.suffix(original) not in files.PICTURES:
-        raise ValueError(f"A picture cannot hold the geometry of {original}. Use {output_suffix(original)}.")
-    picture = Image.fromarray(array.swapaxes(0, 1))
-    with Image.open(original) as source:
-        if source.mode == "P":
-            picture.putpalette(source.getpalette() or [])
-    picture.save(path)
-
-
-def _write_with_itk(array: np.ndarray, like: MetaTensor, path: Path) -> None:
-    dims = like.ndim - 1
-    has_channels = array.ndim > dims
-    image = SimpleITK.GetImageFromArray(array.swapaxes(0, dims - 1), isVector=has_channels)
-    to_lps = orientation_ras_lps(to_affine_nd(dims, like.affine.numpy()))
-    spacing = np.linalg.norm(to_lps[:-1, :-1], axis=0)
-    image.SetSpacing(spacing.tolist())
-    image.SetOrigin(to_lps[:-1, -1].tolist())
-    image.SetDirection((to_lps[:-1, :-1] / spacing).ravel().tolist())
-    SimpleITK.WriteImage(image, str(path), useCompression=True)

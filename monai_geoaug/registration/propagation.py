@@ -163,7 +163,7 @@ def propagate_labels(
             if not (corrected or all(path.exists() for path in paths)):
                 if (label := label_for(subject, image)) is None:
                     return None
-                outputs().add(base, paths, source, image, lambda drafts: write_label(label, examples, drafts))
+                outputs().add(base, paths, source, image, lambda drafts: write_label(label, examples, drafts, image))
             return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
 
         found = {n: label_of(n) for n in tqdm(wanted, "Propagating labels", unit="scan", disable=not progress)}
