@@ -5,22 +5,29 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
+from monai.data import MetaTensor
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug.cli import arguments
-from monai_geoaug.cli.names import Files, case_names, files_for
+from monai_geoaug.cli.names import Files, case_names, files_for, others_in
 from monai_geoaug.cli.outputs import check_outputs, files_in
 from monai_geoaug.geometry import Deformation
-from monai_geoaug.io import write_field, write_like
-from monai_geoaug.io.files import paths_in
+from monai_geoaug.geometry.grid import Grid, flat_axis, homogeneous, moved
+from monai_geoaug.geometry.images import in_dims, shaped_like, voxels, with_metadata
+from monai_geoaug.io import atomic_path, read_image, write_field, write_like
+from monai_geoaug.io.files import Kind, paths_in
+from monai_geoaug.io.fingerprints import digest, identify_source
 from monai_geoaug.io.headers import check_exists
 from monai_geoaug.io.writing import channel_counts
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.report.cases import Case, listed, read_case
+
+MAX_SAMPLES, MAX_COPIES = 10_000, 1_000_000
+_KEYS: tuple[Literal["image", "label"], ...] = ("image", "label")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,25 +63,36 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--resume keeps the copies that --overwrite replaces. Pass one of them.")
     check_draw_options(args.t_range, args.num_targets)
     model = arguments.model_of(args)
-    entries = listed(arguments.data_of(args, model), model, args.fold)
-    inputs = files_in({key: entry.get(key) for key in ("image", "label")} for entry in entries)
-    for source in inputs:
+    entries = listed(arguments.data_of(args, model), model)
+    if args.num_samples > MAX_SAMPLES or len(entries) * args.num_samples > MAX_COPIES:
+        raise ValueError(
+            f"-n {args.num_samples} for {len(entries)} scan(s) is above the limit of {MAX_SAMPLES:,} copies of a scan, "
+            f"or of {MAX_COPIES:,} in all. Ask for fewer."
+        )
+    for source in _inputs(entries):
         check_exists(source)
     names = case_names(entries)
     plans = [
         {n: files_for(entry, name, n, args.output) for n in range(args.num_samples)}
         for entry, name in zip(entries, names, strict=True)
     ]
-    outputs = [path for plan in plans for files in plan.values() for path in files.paths()]
+    copies = [files for plan in plans for files in plan.values()]
+    others = others_in(args.output, copies)
+    if others and not args.overwrite:
+        raise FileExistsError(f"{others[0]} has the name of a new copy. Pass --overwrite, or choose another output.")
+    outputs = [*others, *(path for files in copies for path in files.paths())]
     check_outputs(outputs, arguments.inputs_of(args), overwrite=args.overwrite or args.resume)
     if args.resume:
-        plans = [{n: files for n, files in plan.items() if not _complete(files, args)} for plan in plans]
+        plans = [_remaining(entry, plan, args) for entry, plan in zip(entries, plans, strict=True)]
+    for path in others:
+        path.unlink()
     total = sum(map(len, plans))
     with tqdm(desc="Augmenting", total=total, unit="copy", disable=args.quiet) as bar:
         for entry, name, plan in zip(entries, names, plans, strict=True):
             if not plan:
                 continue
-            case = read_case(entry, model, device=args.device)
+            images: dict[str, Any] = {key: read_image(entry[key], key) for key in _KEYS if key in entry}
+            case = read_case({**entry, **images}, model, device=args.device)
             for number, files in plan.items():
                 # A copy depends on its own name alone, so more scans, more samples or a restart leave it the same.
                 rng = np.random.RandomState([args.seed, zlib.crc32(os.fsencode(name)), number])
@@ -84,8 +102,22 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {total} deformed {'copy' if total == 1 else 'copies'} under {args.output}")
 
 
-def _complete(files: Files, args: argparse.Namespace) -> bool:
-    return all(path.exists() for path in files.paths(fields=args.fields))
+def _inputs(entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    return files_in({key: entry.get(key) for key in _KEYS} for entry in entries)
+
+
+def _fingerprint(entry: Mapping[str, Any]) -> str:
+    return digest(next(identify_source(path)).encode() for path in _inputs([entry]))
+
+
+def _remaining(entry: Mapping[str, Any], plan: dict[int, Files], args: argparse.Namespace) -> dict[int, Files]:
+    for files in plan.values():
+        if files.images[0].exists() and files.record.exists() and files.record.read_text() != _fingerprint(entry):
+            raise FileExistsError(
+                f"Cannot resume: {files.images[0]} was made from another scan or label than those of "
+                f"{paths_in(entry['image'])[0]}. Pass --overwrite instead, or choose another output."
+            )
+    return {n: files for n, files in plan.items() if not all(map(Path.exists, files.paths(fields=args.fields)))}
 
 
 def _write(
@@ -96,17 +128,39 @@ def _write(
     image = deformation(case.image, "bilinear", padding)
     for path in files.paths():
         path.unlink(missing_ok=True)
+    with atomic_path(files.record) as temporary:
+        temporary.write_text(_fingerprint(entry))
     if case.label is not None:
-        label = deformation(case.label, "label", padding if isinstance(padding, str) else "zeros")
-        _write_channels(label, paths_in(entry["label"]), files.labels)
+        label, start = _uncropped(case)
+        label = deformation(label, "label", padding if isinstance(padding, str) else "zeros")
+        _write_channels(label, paths_in(entry["label"]), files.labels, "label", start)
     if args.fields:
         for field, path in zip((deformation, deformation.inverse()), files.fields, strict=True):
-            write_field(field, path)
-    _write_channels(image, paths_in(entry["image"]), files.images)
+            write_field(field, path, image)
+    _write_channels(image, paths_in(entry["image"]), files.images, "image")
 
 
-def _write_channels(values: Tensor, originals: Sequence[str], paths: Sequence[Path]) -> None:
+def _uncropped(case: Case) -> tuple[Any, np.ndarray | None]:
+    """A label that was cropped to its structures, with background over the rest of its image, and its first index."""
+    label, grid = cast(MetaTensor, case.label), cast(Grid, case.scan.label_grid)
+    inside = moved(grid.world_to_voxel, case.scan.grid.corners)
+    # Voxels that lie within the label's outermost ones, as a finer image's do, are covered already.
+    low = np.minimum(np.floor(inside.min(0) + 0.501), 0).astype(int)
+    high = np.maximum(np.ceil(inside.max(0) - 0.501) + 1, grid.shape).astype(int)
+    if tuple(high - low) == grid.shape:
+        return label, None
+    values = in_dims(voxels(label), grid).numpy()
+    padded = np.zeros((len(values), *(high - low)), values.dtype)
+    padded[0] = len(values) > 1 and (values.sum(0) == 1).all()  # The background of a one-hot label.
+    padded[:, *map(slice, -low, grid.shape - low, strict=True)] = values
+    result = with_metadata(shaped_like(voxels(padded), label), label, homogeneous(np.eye(grid.dims), low))
+    return result, np.insert(low, flat_axis(label.shape[1:]), 0) if label.ndim > padded.ndim else low
+
+
+def _write_channels(
+    values: Tensor, originals: Sequence[str], paths: Sequence[Path], kind: Kind, start: np.ndarray | None = None
+) -> None:
     """Give each file of a scan its own channels back."""
-    counts = channel_counts(originals, len(values))
+    counts = channel_counts(originals, len(values), kind)
     for part, original, path in zip(values.split(counts), originals, paths, strict=True):
-        write_like(part, original, path)
+        write_like(part, original, path, kind, start)

@@ -1,15 +1,17 @@
 """Name the files that ``augment`` writes, so that its folder can be read as a cohort again."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_geoaug.io import output_suffix, stem
-from monai_geoaug.io.files import paths_in
+from monai_geoaug.io.files import paths_in, suffix, visible
 
 _FIRST_CHANNEL = "_0000"
+_COPY = re.compile(r"(.*_aug\d{3,})(_\d{4})?")
 
 
 class Files(NamedTuple):
@@ -18,6 +20,7 @@ class Files(NamedTuple):
     images: list[Path]
     labels: list[Path]
     fields: list[Path]
+    record: Path  # Holds the fingerprint of the files that it was made from.
 
     def paths(self, *, fields: bool = True) -> list[Path]:
         return [*self.images, *self.labels, *(self.fields if fields else ())]
@@ -29,6 +32,10 @@ def _is_nnunet(entries: Sequence[Mapping[str, Any]]) -> bool:
 
 def case_names(entries: Sequence[Mapping[str, Any]]) -> list[str]:
     """Each scan's name. Where files share one, as every ``t1.nii.gz`` does, their folders' names go in front."""
+    counts = {len(paths_in(entry["image"])): paths_in(entry["image"])[0] for entry in entries}
+    if len(counts) > 1:
+        (few, first), (many, second) = sorted(counts.items())[:2]
+        raise ValueError(f"{first} has {few} channel file(s), but {second} has {many}. Write them to separate folders.")
     paths = [Path(os.path.abspath(paths_in(entry["image"])[0])) for entry in entries]
     tail = _FIRST_CHANNEL if _is_nnunet(entries) else ""
     for depth in range(max(len(path.parts) for path in paths)):
@@ -56,4 +63,20 @@ def files_for(entry: Mapping[str, Any], name: str, number: int, folder: Path) ->
         ]
 
     warps = [folder / "fields" / f"{copy}_{kind}.nii.gz" for kind in ("warp", "inverse_warp")]
-    return Files(under("image"), under("label"), warps)
+    return Files(under("image"), under("label"), warps, folder / ".sources" / f".{copy}")
+
+
+def others_in(folder: Path, copies: Sequence[Files]) -> list[Path]:
+    """The files in a folder that would be taken for parts of these copies: in another format, or an earlier label."""
+    ours = {path for files in copies for path in files.paths()}
+    names = {files.record.name[1:].casefold() for files in copies}
+    numbered = not stem(copies[0].images[0]).endswith(copies[0].record.name[1:])
+    others = []
+    for part in filter(Path.is_dir, (folder / "images", folder / "labels")):
+        for path in visible(part):
+            if path not in ours and suffix(path) and (match := _COPY.fullmatch(stem(path))):
+                if match[1].casefold() in names:
+                    others.append(path)
+                elif part.name == "images" and bool(match[2]) != numbered:
+                    raise ValueError(f"{path} and the new copies differ in their channel files. Use another folder.")
+    return others

@@ -14,7 +14,7 @@ from monai_geoaug.io.phantoms import phantom
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
 def voxels(path):
@@ -156,3 +156,40 @@ def test_a_dicom_series_with_a_label_on_a_flipped_grid(run, data_dir):
         old, new = read_image(source), read_image(f"out/{key}/example_ct_dicom_aug000.nii.gz")
         assert (new.dtype, new.shape) == (old.dtype, old.shape)
         assert np.allclose(new.affine, old.affine, atol=1e-3)
+
+
+def test_another_scan_of_one_name_is_never_taken_for_done(run, files):
+    for n, name in enumerate(["one/t1.nii", "two/t1.nii", "three/t1.nii.gz"]):
+        save(name, voxels(files[n]["image"]))
+    save("mask.nii", voxels(files[0]["label"]))
+    run("augment random one/t1.nii --label mask.nii -o out")
+    assert "another scan" in run("augment random two/t1.nii --label mask.nii -o out --resume", fails=True)
+    assert "name of a new copy" in run("augment random three/t1.nii.gz -o out", fails=True)
+    run("augment random three/t1.nii.gz -o out --overwrite")
+    assert list(contents("out")) == ["images/t1_aug000.nii.gz"]
+
+
+def test_requests_that_cannot_be_met(run, files):
+    Path("list.json").write_text(json.dumps([files[0], {"image": [files[1]["image"], files[2]["image"]]}]))
+    assert "channel file" in run("augment random list.json -o out", fails=True)
+    assert "limit" in run(f"augment random {files[0]['image']} -o out -n 10001", fails=True)
+
+
+@pytest.mark.parametrize("name", ["mask.seg.nrrd", "mask.nii.gz", "mask.mha"])
+def test_a_cropped_label_gets_room_to_move(run, name):
+    block = np.zeros((24, 20, 22), np.float32)
+    block[8:15, 6:13, 9:16] = 100
+    save("a.nii", block)
+    mask = SimpleITK.ReadImage("a.nii")[8:15, 6:13, 9:16] > 0
+    if name.endswith(".nrrd"):
+        fields = {"Segment0_Name": "Läsion", "Segment0_Extent": "0 6 0 6 0 6"}
+        for key, value in {**fields, "Segmentation_ReferenceImageExtentOffset": "8 6 9"}.items():
+            mask.SetMetaData(key, value)
+    SimpleITK.WriteImage(mask, name)
+    run(f"augment random a.nii --label {name} -o out --t-range 2 2")
+    image, label = (SimpleITK.ReadImage(path) for path in ("out/images/a_aug000.nii", f"out/labels/a_aug000{name[4:]}"))
+    assert (label.GetSize(), label.GetOrigin()) == (image.GetSize(), image.GetOrigin())
+    assert SimpleITK.GetArrayFromImage(label != (image > 50)).sum() < 0.1 * 7**3
+    if name.endswith(".nrrd"):
+        keys = ("Segment0_Name", "Segment0_Extent", "Segmentation_ReferenceImageExtentOffset")
+        assert list(map(label.GetMetaData, keys)) == ["Läsion", "0 23 0 19 0 21", "0 0 0"]
