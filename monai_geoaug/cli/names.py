@@ -11,7 +11,7 @@ from monai_geoaug.io import output_suffix, stem
 from monai_geoaug.io.files import paths_in, suffix, visible
 
 _FIRST_CHANNEL = "_0000"
-_COPY = re.compile(r"(.*_aug\d{3,})(_\d{4})?")
+_COPY = re.compile(r"(.*_aug\d{3,})(_\d{4})?(\.seg)?")
 
 
 class Files(NamedTuple):
@@ -70,7 +70,7 @@ def others_in(folder: Path, copies: Sequence[Files]) -> list[Path]:
     """The files in a folder that would be taken for parts of these copies: in another format, or an earlier label."""
     ours = {path for files in copies for path in files.paths()}
     names = {files.record.name[1:].casefold() for files in copies}
-    numbered = not stem(copies[0].images[0]).endswith(copies[0].record.name[1:])
+    numbered = stem(copies[0].images[0]).endswith(_FIRST_CHANNEL)
     others = []
     for part in filter(Path.is_dir, (folder / "images", folder / "labels")):
         for path in visible(part):

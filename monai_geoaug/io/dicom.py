@@ -17,6 +17,7 @@ from monai_geoaug.io import files, sitk
 
 _STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1[.\d]+")
 _META_BYTES = 256
+_UNDEFINED, _PADDING = 0xFFFFFFFF, 0xFFFCFFFC
 _UNEVENNESS = 0.1  # Of the usual gap: far above the rounding of positions, far below one missing slice.
 _SLICE_POINTERS = {0x3004000C, 0x00540080, 0x00182005}  # The offsets of a dose, and the slices of NM and of captures.
 
@@ -28,9 +29,14 @@ class Slice(NamedTuple):
     is_localiser: bool
 
 
-def header(path: str) -> pydicom.Dataset:
-    # From memory, where an element that lies about its length cannot claim more than there is.
-    return pydicom.dcmread(io.BytesIO(Path(path).read_bytes()), stop_before_pixels=True, force=True)
+def header(path: files.PathLike) -> pydicom.Dataset:
+    """Raise if an element is longer than the file: GDCM would allocate for it, and from memory pydicom does not."""
+    data = pydicom.dcmread(io.BytesIO(Path(path).read_bytes()), force=True)
+    for element in data.elements():
+        stated = element.length if isinstance(element, pydicom.dataelem.RawDataElement) else 0
+        if stated not in (0, _UNDEFINED) and len(element.value) < stated and element.tag != _PADDING:
+            raise ValueError(f"{Path(path).name} is truncated or damaged")
+    return data
 
 
 def series_in(folder: files.PathLike) -> list[list[str]]:
@@ -49,11 +55,14 @@ def _slice(path: str) -> Slice:
 
 def checked_slices(folder: str) -> tuple[list[Slice], list[Slice]]:
     """The slices of a folder's one series in order of position, and the localisers that are filed among them."""
+    for path in filter(files.is_dicom, files.visible(folder)):
+        header(path)
     series = [list(map(_slice, paths)) for paths in series_in(folder)]
+    listed = {Path(each.path).name for own in series for each in own}
     series = [own for own in series if not all(each.is_localiser for each in own)] or series
     if len(series) != 1:
         raise ValueError(f"it holds {len(series)} readable DICOM series, and a scan's folder must hold exactly one")
-    _check_none_skipped(folder, series[0][-1].path)
+    _check_none_skipped(folder, listed, series[0][-1].path)
     slices = [each for each in series[0] if not each.is_localiser] or series[0]
     localisers = [each for each in series[0] if each.is_localiser and not slices[0].is_localiser]
     first = slices[0]
@@ -78,8 +87,8 @@ def _check_even(positions: np.ndarray, names: Sequence[str]) -> None:
     gaps = np.linalg.norm(steps, axis=1)
     if gaps.min() < 1e-3:
         raise ValueError(
-            f"{' and '.join(names[int(gaps.argmin()) :][:2])} lie at one position, so they are repeated slices, or frames "
-            "in time, echoes or phases. Keep one of each, or convert the series to NIfTI"
+            f"{names[gaps.argmin()]} and {names[gaps.argmin() + 1]} lie at one position, so they are repeated slices, "
+            "or frames in time, echoes or phases. Keep one of each, or convert the series to NIfTI"
         )
     usual = np.argsort(gaps)[(len(gaps) - 1) // 2]
     errors = np.linalg.norm(steps - steps[usual], axis=1)
@@ -90,9 +99,8 @@ def _check_even(positions: np.ndarray, names: Sequence[str]) -> None:
         )
 
 
-def _check_none_skipped(folder: str, example: str) -> None:
+def _check_none_skipped(folder: str, listed: set[str], example: str) -> None:
     """GDCM skips a slice that it cannot parse, which leaves no gap at either end of the series."""
-    listed = {Path(path).name for paths in series_in(folder) for path in paths}
     kind = _STORAGE_CLASS.search(files.head(example, _META_BYTES))
     for path in files.parts(folder):
         if path.name not in listed:

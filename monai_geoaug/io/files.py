@@ -14,10 +14,9 @@ type Kind = Literal["image", "label"] | None
 NIFTI = (".nii", ".nii.gz")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 MGH = (".mgz", ".mgh")
-NRRD = (".seg.nrrd", ".nrrd")
 TIFF = (".tif", ".tiff")
 DETACHED = (".mhd", ".nhdr", ".hdr")
-SCAN_SUFFIXES = (*NIFTI, *MGH, *NRRD, ".mha", *PICTURES, *TIFF, *DETACHED, ".npy")
+SCAN_SUFFIXES = (*NIFTI, *MGH, ".nrrd", ".mha", *PICTURES, *TIFF, *DETACHED, ".npy")
 
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
 

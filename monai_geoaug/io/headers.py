@@ -52,7 +52,9 @@ def check_header(path: str) -> None:
     suffix = files.suffix(path)
     if os.path.getsize(path) == 0:
         raise ValueError("it is empty")
-    if suffix in (*files.NIFTI, *files.MGH, ".hdr"):
+    if path.endswith(".img") and os.path.exists(pair := f"{path[:-4]}.hdr"):
+        check_header(pair)
+    elif suffix in (*files.NIFTI, *files.MGH, ".hdr"):
         proxy = load_header(path).dataobj
         data = proxy.file_like if suffix == ".hdr" else path
         needed = proxy.offset + _bytes(proxy.shape, proxy.dtype.itemsize)
@@ -64,8 +66,10 @@ def check_header(path: str) -> None:
             _check_stored(path, 0, _bytes(picture.size, 1 / 8 if picture.mode in "1P" else 1), "other")
     elif suffix in nrrds.SUFFIXES:
         _check_nrrd(path)
-    elif suffix:
-        _check_itk(path)
+    elif suffix in files.TIFF:
+        _check_tiff(path)
+    elif suffix in (".mha", ".mhd"):
+        _check_metaimage(path)
     elif files.is_dicom(Path(path)):
         _check_dicom(path)
 
@@ -152,18 +156,22 @@ def _check_detached(path: str, offset: int, needed: int, encoding: str) -> None:
         raise ValueError("its voxel data is missing or truncated")
 
 
-def _check_itk(path: str) -> None:
-    header = sitk.header(path)
+def _check_tiff(path: str) -> None:
+    tags = pictures.tiff_tags(path)
+    needed = _bytes(sitk.header(path).GetSize(), sum(tags.get(Tag.BitsPerSample, (1,))) / 8)
+    _check_stored(path, 0, needed, "raw" if tags.get(Tag.Compression, 1) == 1 else "other")
+
+
+def _check_metaimage(path: str) -> None:
+    found = re.match(rb"(?s).*?ElementDataFile[^\n]*\n?", files.head(path, _CHUNK))
+    # ITK overruns a buffer where there are more than ten axes.
+    if not found or re.findall(rb"NDims\W*(\S*)", found[0]) not in ([b"2"], [b"3"], [b"4"], [b"5"]):
+        raise ValueError("its header is truncated, or does not describe an image of 2 to 5 axes")
+    text, header = found[0], sitk.header(path)
+    itemsize = SimpleITK.Image([1, 1], header.GetPixelID()).GetSizeOfPixelComponent()
     shape = (*header.GetSize(), header.GetNumberOfComponents())
-    if files.suffix(path) in files.TIFF:
-        tags = pictures.tiff_tags(path)
-        needed = _bytes(shape[:-1], sum(tags.get(Tag.BitsPerSample, (1,))) / 8)
-        _check_stored(path, 0, needed, "raw" if tags.get(Tag.Compression, 1) == 1 else "other")
-    else:
-        text = re.match(rb"(?s).*?ElementDataFile[^\n]*\n?|", files.head(path, _CHUNK))[0]  # type: ignore[index]
-        itemsize = SimpleITK.Image([1, 1], header.GetPixelID()).GetSizeOfPixelComponent()
-        needed = _bytes(shape, 1 if re.search(rb"BinaryData *= *[Ff0]", text) else itemsize)
-        _check_detached(path, len(text), needed, "gzip" if re.search(rb"CompressedData *= *[Tt1]", text) else "raw")
+    needed = _bytes(shape, 1 if re.search(rb"BinaryData *= *[Ff0]", text) else itemsize)
+    _check_detached(path, len(text), needed, "gzip" if re.search(rb"CompressedData *= *[Tt1]", text) else "raw")
 
 
 def _check_dicom(path: str) -> None:

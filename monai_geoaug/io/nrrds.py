@@ -13,7 +13,7 @@ lazy import nrrd
 from monai_geoaug.geometry.grid import backward_axes, homogeneous
 from monai_geoaug.io import files
 
-SUFFIXES = (*files.NRRD, ".nhdr")
+SUFFIXES = (".nrrd", ".nhdr")
 _STORAGE = re.compile(rb"(type|endian|encoding|data ?file|(line|byte) ?skip|min|max): ")
 _EXTENT = re.compile(rb"^(Segment\d+_Extent:=).*")
 _OFFSET = b"Segmentation_ReferenceImageExtentOffset:="

@@ -88,7 +88,7 @@ def _decode(path: str, kind: files.Kind) -> tuple[np.ndarray, dict]:
         return pictures.read(path, kind)
     if suffix in files.TIFF:
         return _placed(*pictures.read_tiff(path, kind))
-    if suffix in files.NRRD:
+    if suffix == ".nrrd":
         return _placed(*nrrds.read(path))
     if files.is_dicom(Path(path)):
         return _placed(*dicom.read_file(path))

@@ -25,7 +25,7 @@ from monai_geoaug.io.headers import load_header
 from monai_geoaug.io.reading import file_layout, read_image
 
 _LOSSLESS_PICTURES = (".png", ".bmp")
-_WRITABLE = (*files.NIFTI, *files.MGH, *files.NRRD, ".mha", *files.TIFF, *_LOSSLESS_PICTURES, ".npy")
+_WRITABLE = (*files.NIFTI, *files.MGH, ".nrrd", ".mha", *files.TIFF, *_LOSSLESS_PICTURES, ".npy")
 # A pair of files cannot be replaced atomically, and JPEG would invent classes in a label.
 _SUBSTITUTES = {".mhd": ".mha", ".nhdr": ".nrrd", ".jpg": ".png", ".jpeg": ".png"}
 
@@ -52,6 +52,8 @@ def atomic_path(path: files.PathLike) -> Iterator[Path]:
 
 def output_suffix(original: files.PathLike) -> str:
     """The suffix to write a copy of ``original`` with: its own, or the nearest lossless single-file format's."""
+    if os.fspath(original).lower().endswith(".seg.nrrd"):  # 3D Slicer knows a segmentation by this.
+        return ".seg.nrrd"
     suffix = files.suffix(original)
     return suffix if suffix in _WRITABLE else _SUBSTITUTES.get(suffix, ".nii.gz")
 
@@ -106,13 +108,13 @@ def _check_not_input(path: files.PathLike, *sources: str) -> None:
 def label_paths(base: Path, examples: Sequence[str], image: MetaTensor) -> list[Path]:
     """The files for a label of ``image``: one for each of another label's, in its format if that holds the affine."""
     suffixes = [output_suffix(path) for path in examples] or [".nii.gz"]
-    holding: Sequence[str] = _WRITABLE if is_unplaced(image) else (*files.NIFTI, *files.NRRD, ".mha")
+    holding: Sequence[str] = _WRITABLE if is_unplaced(image) else (*files.NIFTI, ".nrrd", ".mha")
     if files.suffix(file_name(image)) in files.NIFTI:
         # Where ITK and MONAI read its header differently, only that header puts the label in both places.
         affine = _in_itk(image)[1]
         if not np.allclose(affine, to_affine_nd(len(affine) - 1, image.affine.numpy()), atol=1e-3):
             holding = files.NIFTI
-    suffixes = [own if own in holding else ".nii.gz" for own in suffixes]
+    suffixes = [own if files.suffix(own) in holding else ".nii.gz" for own in suffixes]
     tails = suffixes if len(suffixes) == 1 else [f"_{n:04d}{own}" for n, own in enumerate(suffixes)]
     return [base.with_name(base.name + tail) for tail in tails]
 
@@ -156,7 +158,7 @@ def _write_array(
         path.write_bytes(content.getbuffer())
     else:
         array = array.astype({"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype), copy=False)
-        if suffix in files.NRRD:
+        if suffix == ".nrrd":
             nrrds.write(array, affine, dims, example, path, start)
         elif suffix == ".mha":
             sitk.write(array, affine, dims, path)

@@ -307,6 +307,19 @@ def test_a_header_that_claims_too_much(tmp_path, name, start):
         check_file(str(tmp_path / name))
 
 
+def test_headers_that_would_crash_itk_or_fill_its_memory(sample, series):
+    path = sample("a.mha")
+    path.write_bytes(path.read_bytes().replace(b"NDims = 3", b"NDims = 93"))
+    with pytest.raises(ValueError, match="2 to 5 axes"):
+        read_image(path)
+    path = series("ct") / "IM1"
+    content = bytearray(path.read_bytes())
+    content[-1 - 32 * 24 * 2] = 0x70  # The top byte of the pixels' length.
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="IM1 is truncated"):
+        read_image(path.parent)
+
+
 def test_a_large_file_in_several_gzip_members_passes(tmp_path):
     header = nibabel.Nifti1Header()
     header.set_data_shape((256, 256, 272))
