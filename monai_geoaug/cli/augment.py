@@ -4,6 +4,7 @@ import argparse
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -16,11 +17,11 @@ from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Files, case_names, files_for, others_in
 from monai_geoaug.cli.outputs import check_outputs, files_in
 from monai_geoaug.geometry import Deformation
-from monai_geoaug.geometry.grid import Grid, flat_axis, homogeneous, moved
-from monai_geoaug.geometry.images import in_dims, shaped_like, voxels, with_metadata
+from monai_geoaug.geometry.grid import Grid, flat_axis, moved
+from monai_geoaug.geometry.images import in_dims, shaped_like, voxels
 from monai_geoaug.io import atomic_path, read_image, write_field, write_like
 from monai_geoaug.io.files import Kind, paths_in
-from monai_geoaug.io.fingerprints import digest, identify_source
+from monai_geoaug.io.fingerprints import digest, of_path
 from monai_geoaug.io.headers import check_exists
 from monai_geoaug.io.writing import channel_counts
 from monai_geoaug.models.base import check_draw_options
@@ -107,7 +108,7 @@ def _inputs(entries: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _fingerprint(entry: Mapping[str, Any]) -> str:
-    return digest(next(identify_source(path)).encode() for path in _inputs([entry]))
+    return digest(str(of_path(path)).encode() for path in _inputs([entry]))
 
 
 def _remaining(entry: Mapping[str, Any], plan: dict[int, Files], args: argparse.Namespace) -> dict[int, Files]:
@@ -131,8 +132,7 @@ def _write(
     with atomic_path(files.record) as temporary:
         temporary.write_text(_fingerprint(entry))
     if case.label is not None:
-        label, start = _uncropped(case)
-        label = deformation(label, "label", padding if isinstance(padding, str) else "zeros")
+        label, start = _deformed_label(case, deformation, padding if isinstance(padding, str) else "zeros")
         _write_channels(label, paths_in(entry["label"]), files.labels, "label", start)
     if args.fields:
         for field, path in zip((deformation, deformation.inverse()), files.fields, strict=True):
@@ -140,21 +140,22 @@ def _write(
     _write_channels(image, paths_in(entry["image"]), files.images, "image")
 
 
-def _uncropped(case: Case) -> tuple[Any, np.ndarray | None]:
-    """A label that was cropped to its structures, with background over the rest of its image, and its first index."""
+def _deformed_label(case: Case, deformation: Deformation, padding: str) -> tuple[Tensor, np.ndarray | None]:
+    """The label, and the index of its first voxel if it was cropped to its structures and so had to be extended."""
     label, grid = cast(MetaTensor, case.label), cast(Grid, case.scan.label_grid)
-    inside = moved(grid.world_to_voxel, case.scan.grid.corners)
+    values, inside = in_dims(voxels(label), grid), moved(grid.world_to_voxel, case.scan.grid.corners)
     # Voxels that lie within the label's outermost ones, as a finer image's do, are covered already.
     low = np.minimum(np.floor(inside.min(0) + 0.501), 0).astype(int)
     high = np.maximum(np.ceil(inside.max(0) - 0.501) + 1, grid.shape).astype(int)
-    if tuple(high - low) == grid.shape:
-        return label, None
-    values = in_dims(voxels(label), grid).numpy()
-    padded = np.zeros((len(values), *(high - low)), values.dtype)
-    padded[0] = len(values) > 1 and (values.sum(0) == 1).all()  # The background of a one-hot label.
-    padded[:, *map(slice, -low, grid.shape - low, strict=True)] = values
-    result = with_metadata(shaped_like(voxels(padded), label), label, homogeneous(np.eye(grid.dims), low))
-    return result, np.insert(low, flat_axis(label.shape[1:]), 0) if label.ndim > padded.ndim else low
+    start = None
+    if tuple(high - low) != grid.shape:
+        array = values.numpy()
+        padded = np.zeros((len(array), *(high - low)), array.dtype)
+        padded[0] = len(array) > 1 and (array.sum(0) == 1).all()  # The background of a one-hot label.
+        padded[:, *map(slice, -low, grid.shape - low, strict=True)] = array
+        start = np.insert(low, flat_axis(label.shape[1:]), 0) if label.ndim > padded.ndim else low
+        values, grid = voxels(padded), grid.window(low, high - low)
+    return shaped_like(replace(deformation, source=grid, target=grid)(values, "label", padding), label), start
 
 
 def _write_channels(
