@@ -82,6 +82,10 @@ def test_a_mutated_file_is_refused_or_draws(name, tmp_path):
             deformation = model.sample(scan, np.random.RandomState(0), tie=own)
         except PlacementError:  # It no longer knows the scan, or where it lies.
             continue
+        except RuntimeError as error:  # Its maps and momenta are each plausible, but do not belong together.
+            if "tie is damaged" not in str(error):
+                raise
+            continue
         assert deformation(scan).isfinite().all()
         draws += 1
     assert all(message.startswith(f"{path} is not a valid model") for message in refusals)
