@@ -1,20 +1,23 @@
-"""The code that runs on a GPU: checked on any machine through the meta device, and with ``-m cuda`` on a card."""
+"""The public calls as a GPU runs them: in Triton's interpreter, on the meta device, and with ``-m cuda`` on a card."""
 
-import contextlib
+import functools
 import threading
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from monai import transforms as mt
-from monai.data import list_data_collate, set_track_meta
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from monai.data import MetaTensor, list_data_collate, set_track_meta
 
-from monai_geoaug import GeodesicAlignd, GeodesicSubspace, RandGeodesicBatchd, RandGeodesicCropd, kernels
-from monai_geoaug.models import placement, route
-from monai_geoaug.transforms import crop
+from monai_geoaug import (
+    GeodesicAlignd,
+    GeodesicSubspace,
+    GeodesicTTAInferer,
+    RandGeodesicBatchd,
+    RandGeodesicCropd,
+    kernels,
+)
+from tests.kernels.backends import CARD, TRITON, AsOnACard, running, triton_kernels
 from tests.transforms.helpers import KEYS, deform, dice, noise, same, values
 
 CROP = {"kind": RandGeodesicCropd, "spatial_size": 16, "num_samples": 3}
@@ -22,77 +25,36 @@ INDICES = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_ind
 CALLS = {
     "deform": {},
     "affine": {"rotate_range": [0.2] * 3, "spatial_size": 24, "padding_mode": (-5, "reflection")},
+    "sharpen": {"sharpen": True},
     "batch": {"kind": RandGeodesicBatchd},
+    "half a batch": {"kind": RandGeodesicBatchd, "prob": 0.6},
     "crop": {**CROP, "image_key": "image"},
     "indexed crop": {**CROP, **INDICES},
     "unlabelled crop": {**CROP, "keys": "image"},
 }
-# A short draw needs no second try, which would wait for the device again.
+WHOLE = [call for call in CALLS if "crop" not in call]
 GENTLE = {"t_range": (0.3, 0.6)}
 
 
-@pytest.fixture(params=["plain cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, monkeypatch):
+@pytest.fixture(params=["lean", TRITON, CARD])
+def device(request):
     """A context that gives a device. Without a card, the CPU stands in, with the kernels that a card would run."""
-
-    @contextlib.contextmanager
-    def chosen():
-        with monkeypatch.context() as patch:
-            if request.param != "cuda":
-                patch.setattr(kernels, "_backend", lambda *tensors: kernels.plain)
-            yield torch.device(request.param.split()[-1])
-
-    return chosen
+    return functools.partial(running, request.param)
 
 
-def prepared(call, scan, model, device, *, metadata=True):
+def prepared(call, scan, model, device, *, metadata=True, **options):
     """The transform of one of ``CALLS``, and its input with the images on a device."""
     sample = GeodesicAlignd(KEYS, model)(scan)
     sample = mt.FgBgToIndicesd("label")(sample) if call == "indexed crop" else sample
     sample = sample if metadata else {key: values(item) for key, item in sample.items()}
-    sample = list_data_collate([sample] * 3) if call == "batch" else sample
+    sample = list_data_collate([sample] * 3) if "batch" in call else sample
     set_track_meta(metadata)
     moved = {key: item if key == "geodesic_tie" else item.to(device) for key, item in sample.items()}
-    return deform(model=model, **GENTLE, **CALLS[call]), moved
+    return deform(model=model, **GENTLE, **CALLS[call], **options), moved
 
 
 def results(out, key):
     return torch.stack([values(item[key]) for item in (out if isinstance(out, list) else [out])])
-
-
-class AsOnACard(TorchDispatchMode):
-    """Refuses what the meta device allows, but on a card would fail or wait."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        places = {tensor.device.type for tensor in tensors if tensor.ndim or not tensor.is_cpu}
-        if function is torch.ops.aten._to_copy.default and tensors[0].is_cpu:
-            assert kwargs.get("non_blocking") or kwargs.get("device") in (None, torch.device("cpu")), "a blocking copy"
-        elif function is torch.ops.aten.copy_.default:
-            assert len(places) < 2 or args[2:] == (True,), "a blocking copy"
-        else:
-            assert len(places) < 2, f"{function} mixes devices"
-        return function(*args, **kwargs)
-
-
-@pytest.fixture
-def waits(monkeypatch, scan):
-    """Answers what is fetched from the meta device, and lists those waits."""
-    signature, listed = placement.signature(scan["image"], placement.grid_in(scan["image"], 3)), []
-
-    def answer(tensor):
-        if tensor.shape == signature.shape:
-            return signature
-        return torch.full(tensor.shape, 14.0 if tensor.dtype == torch.int64 else 0.0)  # A centre, or no fold.
-
-    def fetch(tensors):
-        listed.extend(["wait"] * any(tensor.is_meta for tensor in tensors))
-        return [answer(tensor) if tensor.is_meta else tensor for tensor in tensors]
-
-    monkeypatch.setattr(route, "fetch", fetch)
-    monkeypatch.setattr(crop, "fetch", fetch)
-    return listed
 
 
 def test_the_stand_in_for_a_card_notices_what_it_should():
@@ -103,29 +65,57 @@ def test_the_stand_in_for_a_card_notices_what_it_should():
 
 
 @pytest.mark.parametrize("metadata", [True, False])
-@pytest.mark.parametrize("call", CALLS)
-def test_a_call_mixes_no_devices_and_waits_once(scan, model, waits, call, metadata):
+@pytest.mark.parametrize("call", WHOLE)
+def test_no_call_or_inverse_waits_or_mixes_devices(scan, model, call, metadata):
     transform, sample = prepared(call, scan, model, "meta", metadata=metadata)
     with AsOnACard():
         out = transform(sample)
+        out = transform.inverse(out) if metadata else out
     assert all(results(out, key).is_meta for key in transform.keys)
-    assert len(waits) == 1
 
 
-def test_every_model_runs_on_the_meta_device(scan, any_model, waits):
+@pytest.mark.parametrize("padding", ["border", "reflection", "zeros"])
+@pytest.mark.parametrize("call", ["deform", "batch", "half a batch"])
+def test_the_lean_path_takes_thirty_launches_at_most(scan, model, call, padding):
+    transform, sample = prepared(call, scan, model, "meta", mode=("bilinear", "nearest"), padding_mode=padding)
+    with AsOnACard() as forward:
+        out = transform(sample)
+    with AsOnACard() as back:
+        transform.inverse(out)
+    assert 10 < len(back.launches) <= len(forward.launches) <= 30
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("metadata", [True, False])
+@pytest.mark.parametrize("call", WHOLE)
+def test_triton_takes_one_copy_one_launch_and_little_memory(scan, model, call, metadata, monkeypatch):
+    cuda, tables = triton_kernels(), []
+    monkeypatch.setattr(kernels, "_device_backend", lambda device: cuda)
+    monkeypatch.setattr(type(cuda.warping.warp), "run", lambda kernel, table, *_, **__: tables.append(table))
+    transform, sample = prepared(call, scan, model, "meta", metadata=metadata)
+    sample["label"] = torch.cat([sample["label"]] * 14, -4)
+    with AsOnACard() as card:
+        out = transform(sample)
+        assert (len(card.launches), len(tables)) == (1, 2 if call == "sharpen" else 1)
+        if metadata:
+            tables.clear()
+            transform.inverse(out)
+            assert (len(card.launches), len(tables)) == (2, 1)
+    assert tables[0].nbytes < 1e6
+
+
+def test_every_model_runs_on_the_meta_device(scan, any_model):
     with AsOnACard():
         out = deform(model=any_model, device="meta")({**scan, "image": scan["image"].half()})
     assert out["image"].is_meta
     assert out["image"].dtype == torch.float16
     assert out["image"].affine.is_cpu
-    assert len(waits) == 1
 
 
-def test_a_skipped_call_moves_the_images_and_never_waits(scan, model, waits):
+def test_a_skipped_call_moves_the_images_and_never_waits(scan, model):
     with AsOnACard():
         out = deform(model=model, prob=0.0, device="meta", spatial_size=20)(scan)
     assert all(out[key].is_meta for key in KEYS)
-    assert not waits
 
 
 @pytest.mark.parametrize("metadata", [True, False])
@@ -205,22 +195,76 @@ def test_keys_on_different_devices_stay_where_they_are(scan, model, device):
     assert dice(out["label"], expected["label"]) > 0.999
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("metadata", [True, False])
-@pytest.mark.parametrize("call", CALLS)
-def test_a_call_synchronises_at_most_once(scan, model, call, metadata):
-    transform, sample = prepared(call, scan, model, "cuda", metadata=metadata)
-    expected = transform(sample)  # The first call with these draws may set things up.
-    transform.set_random_state(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+@pytest.mark.parametrize("fusion", ["mean", "vote"])
+def test_the_inferer_fuses_as_on_the_tuned_cpu_path(scan, model, device, fusion):
+    def fused(place):
+        options = {"num_samples": 3, "fusion": fusion, "views_per_batch": 2, "device": place}
+        inferer = GeodesicTTAInferer(model, activation="softmax", **options)
+        return inferer(image, lambda view, mask: torch.cat([view * 9, 3 - mask], 1), mask=scan["label"][None]).exp()
+
+    image = (scan["image"] / float(scan["image"].max()))[None]
+    expected = fused("cpu")
+    with device() as place:
+        torch.use_deterministic_algorithms(True)
         try:
-            out = transform(sample)
+            found = fused(place)
         finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= 1
-    assert same(results(out, "image"), results(expected, "image"))
+            torch.use_deterministic_algorithms(False)
+    assert found.device.type == place.type
+    assert ((found.cpu() - expected).abs() > 0.01).float().mean() < 2e-3
+
+
+def test_the_inferer_recognises_a_scan_in_memory_before_it_moves_it(files_2d, load):
+    def network(batch):
+        raise InterruptedError(batch.device.type)
+
+    scans = [{"image": MetaTensor(values(scan["image"]), scan["image"].affine)} for scan in map(load, files_2d[:3])]
+    inferer = GeodesicTTAInferer(GeodesicSubspace.fit(scans, progress=False), activation=None, device="meta")
+    with pytest.raises(InterruptedError, match="meta"):  # There it could be neither hashed nor registered.
+        inferer(scans[0]["image"][None], network)
+
+
+def test_a_bare_cuda_is_the_card_that_was_current_when_the_inferer_was_built(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert GeodesicTTAInferer(activation=None, device="cuda").device == torch.device("cuda:3")
+    assert GeodesicTTAInferer(activation=None, device="cuda:1").device == torch.device("cuda:1")
+
+
+@pytest.mark.cuda
+def test_a_card_runs_triton():
+    assert kernels.probe.triton_kernels(torch.device("cuda", torch.cuda.current_device())) is triton_kernels()
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("metadata", [True, False])
+@pytest.mark.parametrize("call", WHOLE)
+def test_a_call_on_a_side_stream_never_synchronises(scan, model, call, metadata):
+    transform, sample = prepared(call, scan, model, "cuda", metadata=metadata)
+    expected = [transform(sample) for _ in range(5)]  # The first call may set things up.
+    transform.set_random_state(0)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)  # The copies queue up, so a pinned buffer that was reused would show.
+            outs = [transform(sample) for _ in range(5)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(same(results(a, "image"), results(b, "image")) for a, b in zip(outs, expected, strict=True))
+
+
+@pytest.mark.cuda
+def test_a_one_hot_label_takes_no_memory_beyond_the_outputs():
+    sample = {"image": torch.rand(1, 160, 192, 160, device="cuda"), "label": torch.ones(14, 160, 192, 160).cuda()}
+    transform = deform(sharpen=True)
+    transform(sample)
+    torch.cuda.reset_peak_memory_stats()
+    out = transform(sample)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16e6
+    assert out["label"].all()
 
 
 @pytest.mark.cuda

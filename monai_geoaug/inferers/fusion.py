@@ -6,9 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from monai_geoaug import kernels
 from monai_geoaug.inferers.scores import Activation, probabilities
-from monai_geoaug.kernels import Source
+from monai_geoaug.kernels import Accumulate
 
 type Rule = Literal["mean", "vote"]
 
@@ -30,15 +29,24 @@ class Fusion:
         self.counts: list[Tensor] = []
         """With ``details``: for each view, how many of the scan's voxels it gave to each class."""
 
-    def add(self, scores: Tensor, points: Tensor | None = None, weight: float = 1.0) -> None:
-        """Add one view, given where each voxel of the scan lies in it. The first must be the scan itself."""
-        seen = None if points is None else kernels.inside(points, scores.shape[1:])
-        share = torch.full_like(self._weight, weight) if seen is None else seen.to(self._weight.dtype)
+    def add(self, scores: Tensor, back: Accumulate | None = None, weight: float = 1.0) -> None:
+        """Add one view, given what warps it back onto the scan. The first must be the scan itself."""
+        if back is None or self._vote or self._details:
+            self._add_with_decisions(scores, back, weight)
+            return
+        for part, values in probabilities(scores, self._activation):
+            back(values, self.total[part], None if part.start else self._weight)
+
+    def _add_with_decisions(self, scores: Tensor, back: Accumulate | None, weight: float) -> None:
+        share, seen = torch.full_like(self._weight, weight if back is None else 0), None
         deciding, counts = self._vote or self._details, []
         best = torch.full_like(share, -math.inf)
         winner = torch.zeros_like(share, dtype=torch.int64) if deciding and self._competing else None
         for part, values in probabilities(scores, self._activation):
-            values = values if points is None else kernels.sample(Source(values), points)
+            if back is not None:
+                warped = torch.zeros_like(self.total[part])
+                back(values, warped, None if part.start else share)
+                values, seen = warped, share > 0
             self.total[part].addcmul_(self._bounded(values), share, value=_TIE_BREAK if self._vote else 1)
             if self._details and self._activation is None:
                 self._squares.addcmul_(values.square().sum(0), share)

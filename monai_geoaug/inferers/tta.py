@@ -1,5 +1,7 @@
 """Test-time augmentation along geodesics (Shen et al., section 4.1 and figure 3)."""
 
+import functools
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,20 +13,24 @@ from monai.inferers import Inferer, SimpleInferer
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from monai_geoaug.geometry import Deformation, batches, images
+from monai_geoaug.geometry import Deformation, Grid, batches, images
 from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.inferers import scores, views
+from monai_geoaug.inferers.arguments import Arguments, Call, moved
 from monai_geoaug.inferers.fusion import Fusion, Rule
 from monai_geoaug.inferers.scores import Activation
+from monai_geoaug.kernels import Source, as_device
 from monai_geoaug.models import Tie
 from monai_geoaug.models.base import Placed, check_draw_options
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.route import Request, realise
 
+type Run = Callable[[Tensor, Call], Any]
 type Ties = Tie | Tensor | Sequence[Tie | Tensor] | None
 
 _FALLBACK_WEIGHT = 1e-6  # The plain prediction's, where it is not a view: it counts only where nothing else does.
 _QUIET_SECONDS = 5
+_MOST_SAMPLES, _MOST_PER_BATCH = 10_000, 1_000
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class GeodesicTTAInferer(Inferer):
     Args:
         model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
         activation: what turns the network's scores into probabilities: ``"softmax"``, ``"sigmoid"`` or None.
-        num_samples: how many views are fused.
+        num_samples: how many views are fused, up to 10,000.
         fusion: ``"mean"`` of the probabilities, or each view's ``"vote"``.
         inferer: what runs the network on a view, such as a ``SlidingWindowInferer``.
         seed: the same seed and scan give the same views.
@@ -79,8 +85,8 @@ class GeodesicTTAInferer(Inferer):
         scale_range: likewise.
         translate_range: likewise.
         padding_mode: what a view shows beyond the scan.
-        views_per_batch: how many views of each scan go through the network at once.
-        device: where to move the inputs first. Scores are fused on the device on which they come back.
+        views_per_batch: how many views of each scan go through the network at once, up to 1,000.
+        device: where to register and warp the inputs. Scores are fused on the device on which they come back.
         progress: show a bar once a call has taken five seconds.
 
     Example::
@@ -113,17 +119,15 @@ class GeodesicTTAInferer(Inferer):
             raise ValueError(f"activation must be 'softmax', 'sigmoid' or None, not {activation!r}.")
         if fusion not in ("mean", "vote"):
             raise ValueError(f"fusion must be 'mean' or 'vote', not {fusion!r}.")
-        if min(num_samples, views_per_batch) < 1:
-            raise ValueError(
-                f"num_samples and views_per_batch must be at least 1, not {num_samples} and {views_per_batch}."
-            )
+        _check_count("num_samples", num_samples, _MOST_SAMPLES)
+        _check_count("views_per_batch", views_per_batch, _MOST_PER_BATCH)
         check_draw_options(t_range, num_targets)
         self.model, self.activation, self.fusion = as_model(model), activation, fusion
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
         self.seed, self.num_targets = seed, num_targets or self.model.view_num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
-        self.device, self.progress = device, progress
+        self.device, self.progress = as_device(device), progress
         self._motion = Motion(rotate_range, scale_range, translate_range)
         self._padding = images.as_padding(padding_mode)
 
@@ -131,9 +135,14 @@ class GeodesicTTAInferer(Inferer):
         """The fused scores of a (batch, channels, *spatial) input, in the form that the network gives them.
 
         ``tie`` is what ``GeodesicAlignd`` left in the batch; an input without metadata needs it. Other arguments go
-        to the inner inferer.
+        to the inner inferer. Tensors among them that have the input's spatial shape, such as ``condition=``, are warped
+        with each view, and others with an entry for each scan are repeated for ``views_per_batch``.
         """
-        fused = self._fuse(inputs, lambda batch: self.inferer(batch, network, *args, **kwargs), tie, details=False)
+
+        def run(batch: Tensor, call: Call) -> Any:
+            return self.inferer(batch, network, *call[0], **call[1])
+
+        fused = self._fuse(inputs, run, (args, kwargs), tie, details=False)
         results = {name: scores.as_scores(total, self.activation) for name, total in fused.totals.items()}
         return scores.like_output(fused.kind, {name: _described(values, inputs) for name, values in results.items()})
 
@@ -142,10 +151,10 @@ class GeodesicTTAInferer(Inferer):
     ) -> Prediction:
         """As a call, but with labels, uncertainty and volumes. Of several outputs, the first is used."""
 
-        def first_head(batch: Tensor) -> Tensor:
-            return next(iter(scores.heads(self.inferer(batch, network, *args, **kwargs)).values()))
+        def first_head(batch: Tensor, call: Call) -> Tensor:
+            return next(iter(scores.heads(self.inferer(batch, network, *call[0], **call[1])).values()))
 
-        _, totals, fusions, placed = self._fuse(inputs, first_head, tie, details=True)
+        _, totals, fusions, placed = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
         labels, uncertainty = (
             torch.stack([part(fusion) for fusion in fusions[None]]) for part in (Fusion.labels, Fusion.uncertainty)
         )
@@ -163,21 +172,25 @@ class GeodesicTTAInferer(Inferer):
         requests = (Request(route, grid, self._motion.draw(rng, grid)) for route in routes)
         return realise([views.shifted(request, rng) for request in requests], self.model.folds)
 
-    def _scores(self, run: Callable[[Tensor], Any], batch: Tensor) -> tuple[type, dict[Hashable, Tensor]]:
-        output = run(batch)
+    def _scores(self, run: Run, batch: Tensor, call: Call) -> tuple[type, dict[Hashable, Tensor]]:
+        output = run(batch, call)
         heads = scores.heads(output)
         for n, values in enumerate(heads.values()):
             scores.check(values, batch.shape, self.activation, may_be_coarser=n > 0)
         return type(output), heads
 
     @torch.no_grad()
-    def _fuse(self, inputs: Tensor, run: Callable[[Tensor], Any], tie: Ties, *, details: bool) -> _Fused:
-        inputs = inputs if self.device is None else inputs.to(self.device)
+    def _fuse(self, inputs: Tensor, run: Run, call: Call, tie: Ties, *, details: bool) -> _Fused:
+        # Scans are placed where they are, since one in memory is recognised by its voxels on the host.
         scans = batches.split(inputs, "the input")
         placed = [
-            views.blind_placement(self.model, *pair) for pair in zip(scans, _one_each(tie, len(scans)), strict=True)
+            views.blind_placement(self.model, scan, own, self.device or scan.device)
+            for scan, own in zip(scans, _one_each(tie, len(scans)), strict=True)
         ]
-        kind, heads = self._scores(run, images.voxels(inputs).clone())
+        values, deforms = moved(images.voxels(inputs), self.device), any(self.t_range)
+        source = images.source_of(views.sharpened(values) if deforms else values, "bilinear", self._padding)
+        arguments = Arguments(call, values, self._padding, deforms)
+        kind, heads = self._scores(run, values.clone(), arguments.unwarped())
         totals = {
             name: torch.zeros_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
             for name, values in heads.items()
@@ -190,8 +203,6 @@ class GeodesicTTAInferer(Inferer):
             for n, fusion in enumerate(row):
                 fusion.add(torch.atleast_1d(heads[name][n]), weight=1.0 if self.include_original else _FALLBACK_WEIGHT)
         del heads
-        if any(self.t_range):
-            scans = [views.sharpened(scan) for scan in scans]
         rngs, wanted = [np.random.RandomState(self.seed) for _ in scans], self.num_samples - self.include_original
         with tqdm(
             desc="Views", total=wanted, unit="view", leave=False, delay=_QUIET_SECONDS, disable=not self.progress
@@ -199,8 +210,7 @@ class GeodesicTTAInferer(Inferer):
             for done in range(0, wanted, self.views_per_batch):
                 count = min(self.views_per_batch, wanted - done)
                 drawn = [self._views(place, rng, count) for place, rng in zip(placed, rngs, strict=True)]
-                batch = [(n, own[view]) for view in range(count) for n, own in enumerate(drawn)]
-                self._add_views(run, scans, placed, batch, fusions)
+                self._add_views(run, source, arguments, [place.grid for place in placed], drawn, fusions)
                 bar.update(count)
         for row in fusions.values():
             for fusion in row:
@@ -209,20 +219,26 @@ class GeodesicTTAInferer(Inferer):
 
     def _add_views(
         self,
-        run: Callable[[Tensor], Any],
-        scans: Sequence[Tensor],
-        placed: Sequence[Placed],
-        drawn: Sequence[tuple[int, Deformation]],
+        run: Run,
+        source: Source,
+        arguments: Arguments,
+        grids: Sequence[Grid],
+        drawn: Sequence[Sequence[Deformation]],
         fusions: dict[Hashable, list[Fusion]],
     ) -> None:
-        """Run one batch of views, each the deformation of a numbered scan. Its scores are gone on return."""
-        _, heads = self._scores(
-            run, torch.stack([views.warped(scans[n], placed[n].grid, view, self._padding) for n, view in drawn])
-        )
+        """Run one batch of views, given each scan's grid and deformations. Its scores are gone on return."""
+        warp = functools.partial(views.warped, grids=grids, drawn=drawn)
+        _, heads = self._scores(run, warp(source), arguments.for_views(len(drawn[0]), warp))
         for name, batch in heads.items():
-            for (n, view), values in zip(drawn, batch, strict=True):
-                points = views.places_in_view(values, placed[n].grid, view) if values.ndim > 1 else None
-                fusions[name][n].add(torch.atleast_1d(values), points)
+            for at, values in enumerate(batch):
+                view, n = divmod(at, len(grids))
+                back = views.way_back(values, grids[n], drawn[n][view]) if values.ndim > 1 else None
+                fusions[name][n].add(torch.atleast_1d(values), back)
+
+
+def _check_count(name: str, count: int, most: int) -> None:
+    if not (isinstance(count, numbers.Integral) and 1 <= count <= most):
+        raise ValueError(f"{name} must be a whole number, at least 1 and at most {most:,}, not {count!r}.")
 
 
 def _one_each(tie: Ties, count: int) -> list[Any]:

@@ -12,7 +12,7 @@ from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis, homogeneous
 from monai_geoaug.geometry.provenance import with_trusted_affine
 from monai_geoaug.geometry.resampling import Warp, resample
-from monai_geoaug.kernels import Padding
+from monai_geoaug.kernels import Accumulate, Source
 from monai_geoaug.models import Model, Tie
 from monai_geoaug.models.base import Placed
 from monai_geoaug.models.route import Request, Route
@@ -23,13 +23,13 @@ _SHIFT_SHARE = 1 / 16  # Of a side, so that a thin slab stays in view.
 _SHARPNESS = 0.05  # Only a part of the blur, since most networks have been trained on interpolated samples too.
 
 
-def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None) -> Placed:
+def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None, device: torch.device) -> Placed:
     """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
-    placed = model.tie_and_place(image, device=image.device, blind=True) if tie is None else model.place(image, tie)
+    placed = model.tie_and_place(image, device=device, blind=True) if tie is None else model.place(image, tie)
     if not placed.tie.labelled:
         return placed
     located = with_trusted_affine(images.in_dims(images.voxels(image), placed.grid), placed.grid)
-    return placed._replace(tie=replace(model.tie(located, device=image.device, blind=True), index=placed.tie.index))
+    return placed._replace(tie=replace(model.tie(located, device=device, blind=True), index=placed.tie.index))
 
 
 def largest(model: Model, tie: Tie, rng: np.random.RandomState, t_range: Sequence[float], num_targets: int) -> Route:
@@ -50,25 +50,28 @@ def shifted(request: Request, rng: np.random.RandomState) -> Request:
     return Request(route, grid, shift if motion is None else shift @ motion)
 
 
-def sharpened(image: Tensor) -> Tensor:
+def sharpened(batch: Tensor) -> Tensor:
     """What to resample for a view that is less blurred. Doing so beforehand takes one pass for all views."""
-    return images.sharpened(images.voxels(image), _SHARPNESS)
+    return images.sharpened(batch.flatten(0, 1), _SHARPNESS).view_as(batch)
 
 
-def warped(image: Tensor, grid: Grid, deformation: Deformation, padding: Padding) -> Tensor:
-    (values,) = resample(
-        [images.source_of(images.voxels(image)[None], "bilinear", padding)], [[Warp(deformation.pull, grid, grid)]]
-    )
-    return images.shaped_like(values[0], image)
+def warped(source: Source, grids: Sequence[Grid], drawn: Sequence[Sequence[Deformation]]) -> Tensor:
+    """Each scan's first view, then each one's second, and so on, given a batch and each scan's deformations."""
+    parts = [
+        resample([source], [[Warp(own.pull, grid, grid) for own, grid in zip(view, grids, strict=True)]])[0]
+        for view in zip(*drawn, strict=True)
+    ]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *source.values.shape[1:])
 
 
-def places_in_view(scores: Tensor, grid: Grid, deformation: Deformation) -> Tensor:
-    """Where each voxel of the scan lies among a view's (classes, *spatial) scores: (axes, *spatial)."""
+def way_back(scores: Tensor, grid: Grid, deformation: Deformation) -> Accumulate:
+    """What warps a view's (classes, *spatial) scores back, and adds them to sums of that shape."""
     shape = tuple(scores.shape[1:])
     if len(shape) > grid.dims:
-        flat = flat_axis(shape)
-        plane = places_in_view(scores.squeeze(flat + 1), grid, deformation)
-        return torch.stack([*plane[:flat], torch.zeros_like(plane[0]), *plane[flat:]]).unsqueeze(flat + 1)
+        axis = flat_axis(shape) - len(shape)
+        in_plane = way_back(scores.squeeze(axis), grid, deformation)
+        return lambda values, total, weight: in_plane(
+            values.squeeze(axis), total.squeeze(axis), None if weight is None else weight.squeeze(axis)
+        )
     grid = grid if shape == grid.shape else grid.resized(shape)
-    push = deformation.inverse().voxel_map(grid, grid)
-    return kernels.locate(push._replace(displacement=push.displacement.to(scores.device)), grid.shape)
+    return kernels.accumulator(deformation.inverse().voxel_map(grid, grid), shape, scores.device)

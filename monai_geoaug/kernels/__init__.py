@@ -16,6 +16,7 @@ from torch import Tensor
 from monai_geoaug.kernels import accumulation, cpu, lean, plain, probe, sharpening
 from monai_geoaug.kernels.accumulation import Accumulate
 from monai_geoaug.kernels.plain import along_axes, full_precision, indices, inside, smooth, transform, upload, velocity
+from monai_geoaug.kernels.transfer import as_device
 from monai_geoaug.kernels.types import LatticeMap, Mode, Operators, Padding, Source
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Source",
     "accumulator",
     "along_axes",
+    "as_device",
     "compose",
     "folds",
     "full_precision",

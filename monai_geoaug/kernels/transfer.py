@@ -1,4 +1,4 @@
-"""Copies to a device that do not wait for it."""
+"""Which device is meant, and copies to it that do not wait."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,17 @@ import torch
 from torch import Tensor
 
 _DTYPES = {"f": torch.float32, "i": torch.int64, "b": torch.bool}
+
+
+def as_device(device: str | torch.device | None) -> torch.device | None:
+    """A bare ``"cuda"`` is the card that is current now: in any other thread it would be the first.
+
+    Until CUDA has started, the first is the current one. Asking would start it, which forked workers cannot survive.
+    """
+    device = None if device is None else torch.device(device)
+    if device is not None and device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def staging(words: int, device: torch.device) -> Tensor:
