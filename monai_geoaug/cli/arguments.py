@@ -59,6 +59,11 @@ def add_fold(parser: argparse.ArgumentParser, default: Fold = None) -> None:
 
 
 def add_work(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--label-affine",
+        choices=["image", "own"],
+        help="whose header places a label that has its image's shape and another header (default: that is an error)",
+    )
     seed = at_least(0, 2**32 - 1)
     parser.add_argument("--seed", type=seed, default=0, help="the same seed gives the same result (default: 0)")
     parser.add_argument("--device", type=device, help="where to register scans, such as cuda (default: cpu)")

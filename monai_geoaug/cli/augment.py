@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
             if not plan:
                 continue
             images: dict[str, Any] = {key: read_image(entry[key], key) for key in _KEYS if key in entry}
-            case = read_case({**entry, **images}, model, device=args.device)
+            case = read_case({**entry, **images}, model, device=args.device, label_affine=args.label_affine)
             for number, files in plan.items():
                 # A copy depends on its own name alone, so more scans, more samples or a restart leave it the same.
                 rng = np.random.RandomState([args.seed, zlib.crc32(os.fsencode(name)), number])

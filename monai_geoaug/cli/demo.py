@@ -58,30 +58,32 @@ def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         items = given[:_SCANS] or write_phantoms(folder, _SCANS, (72, 80, 48), 2.0)
         print(f"Fitting on {len(items)} {f'of the {len(given)} scans in {args.data}' if given else 'generated scans'}.")
-        model = GeodesicSubspace.fit(items, device=args.device, seed=args.seed, progress=not args.quiet)
+        model = GeodesicSubspace.fit(
+            items, label_affine=args.label_affine, device=args.device, seed=args.seed, progress=not args.quiet
+        )
         item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: "label" in item)
         keys = [key for key in ("image", "label") if key in item]
-        scan = Cohort([item])[0]
+        scan = Cohort([item], label_affine=args.label_affine)[0]
         heading = f"{heading_of(scan.name) if given else 'A phantom'}, with a model fitted on {len(items)} scans"
-        shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args.seed)]
+        shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args)]
         fitted = strip(heading, scan, shown, plane_through(scan, layout_of(scan)))
     sheet.draw([fitted, _pretrained(args.seed)]).write(args.output)
     print(f"\nThe picture is at {args.output.absolute()}\n")
     print(_SNIPPET.format(keys=str(keys).replace("'", '"')))
 
 
-def _augmented(item: Mapping[str, Any], model: Model, seed: int) -> Iterator[Shown]:
+def _augmented(item: Mapping[str, Any], model: Model, args: argparse.Namespace) -> Iterator[Shown]:
     keys, name = list(item), files.paths_in(item["image"])[0]
     if all(files.suffix(path) in files.NIFTI for path in files_in([item])):
         loading: list[Any] = [LoadImaged(keys), EnsureChannelFirstd(keys)]
     else:  # For other formats LoadImaged may need packages that are not installed.
         loading = [lambda data: {key: read_image(data[key]) for key in keys}]
-    deform = RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE)
-    pipeline = Compose([*loading, deform]).set_random_state(seed)
+    deform = RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE, label_affine=args.label_affine)
+    pipeline = Compose([*loading, deform]).set_random_state(args.seed)
     for n in range(_SAMPLES):
         result = pipeline(item)
         scan = scan_of(result["image"], name)
-        scan = labelled(scan, result["label"], name) if "label" in result else scan
+        scan = labelled(scan, result["label"], name, args.label_affine) if "label" in result else scan
         deformation = deform.deformation_of(result["image"])
         assert deformation is not None  # No call is skipped.
         yield Shown(f"sample {n + 1}", scan, deformation)

@@ -15,7 +15,8 @@ from monai_geoaug.models.mgaug import MGAug, TrainingSettings
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.similarity import MEASURES
 
-_SHARED = "fold image_key label_key id_key class_key channel lesion_labels max_scans template device cache_dir seed"
+_DATA = "fold image_key label_key label_affine id_key class_key channel lesion_labels"
+_SHARED = f"{_DATA} max_scans template device cache_dir seed"
 _SETTINGS = "similarity regularity label_weight evaluations"
 _OWN = {"subspace": "strategy", "mgaug": "num_modes steps"}
 _METRICS: dict[str, Metric] = {"gaussian": GaussianMetric(), "sobolev": SobolevMetric()}

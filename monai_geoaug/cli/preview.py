@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
         model,
         data,
         args.output,
+        label_affine=args.label_affine,
         device=args.device,
         progress=not args.quiet,
         **{name: getattr(args, name) for name in names},

@@ -47,7 +47,7 @@ class Cohort:
         labels: bool = True,
     ) -> None:
         check_label_affine(label_affine)
-        self._label_affine = label_affine
+        self._label_affine, self.ignore_label = label_affine, discovery.ignore_label(data)
         entries, own = discovery.unpack(data, image_key, label_key, fold=fold)
         self._items = discovery.as_items(entries, image_key, label_key)
         self._image_key, self._label_key, self._labels = image_key, label_key, labels

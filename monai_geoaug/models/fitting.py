@@ -26,6 +26,7 @@ from monai_geoaug.registration.work import Tensors, Work, digest, joined, put
 
 _TEMPLATE_SCANS = {2: 64, 3: 24}
 _VOTERS = 24
+_UNKNOWN = -1  # The class of what nobody annotated. No negative class guides a registration.
 _NAMES_SHOWN = 5
 
 
@@ -115,13 +116,15 @@ class Fitter:
                 f"{scan.name} is {scan.grid.dims}D, but {self.cohort.name(0)} is {self.dims}D. "
                 "Fit one model on each kind."
             )
-        return scan
+        if scan.label is None or self.cohort.ignore_label is None:
+            return scan
+        return replace(scan, label=scan.label.masked_fill(scan.label == self.cohort.ignore_label, _UNKNOWN))
 
     def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> Subject:
         """If ``anatomy`` lists the classes that correspond between patients, any other is taken for a lesion."""
         lesions = set(self.options.lesion_labels)
         if anatomy is not None and scan.label is not None:
-            lesions |= set(np.unique(scan.label.numpy()).tolist()) - {0, *anatomy}
+            lesions |= set(np.unique(scan.label.numpy()).tolist()) - {0, _UNKNOWN, *anatomy}
         subject = subject_of(scan, self.options.channel, self.device, lesions)
         return subject if labels else replace(subject, label=None)
 

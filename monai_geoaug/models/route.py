@@ -1,5 +1,6 @@
 """From a drawn geodesic to a fold-free deformation on a scan's own axes: the one path that all models share."""
 
+import math
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from monai_geoaug.kernels.cpu import threads
 from monai_geoaug.models.tie import Tie
 
 _MOST_LOG_STRETCH = np.log(1.5)
+_MOST_CELLS = 2**25
 _SHORTER = 0.8
 _TRIES = 80
 
@@ -118,7 +120,13 @@ def lattice_for(route: Route, grid: Grid) -> Grid:
     if "lattice" not in derived:
         cell = route.space.lattice.transformed(route.tie.pose).spacing.mean()
         derived["lattice"] = view.spanned(cell)
-    return derived["lattice"] if grid.matches(view) else derived["lattice"].covering(grid.corners)
+    lattice = derived["lattice"] if grid.matches(view) else derived["lattice"].covering(grid.corners)
+    if math.prod(lattice.shape) > _MOST_CELLS:
+        raise ValueError(
+            f"A result of {grid.extent.round().tolist()} mm is out of all proportion to the model's anatomy. Check "
+            "spatial_size, and the image's affine."
+        )
+    return lattice
 
 
 def _pull(request: Request, finer: int) -> LatticeMap | None:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from monai_geoaug.io import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds fingerprints of the voxels and ``given_template``. A file of version 1 is read as it is."""
 _KEY = "monai_geoaug"
 _HEADER_ALLOWANCE = 2**22
 

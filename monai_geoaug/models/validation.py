@@ -171,6 +171,7 @@ def _check_scans(tensors: Mapping[str, Tensor], space: ShapeSpace, count: int, g
 def _check_fit(config: Any, tensors: Mapping[str, Tensor], least_targets: int) -> ShapeSpace:
     """Check what all fitted models hold, and return the first template's space."""
     _check_config(config, _FIT | {"identities": _list(_list(_TEXT))})
+    _require(_FLAG(config.get("given_template", False)), "its given_template is no flag")
     groups, count = len(config["templates"]), len(config["identities"])
     counted = {
         "groups": _list(_optional(_TEXT), groups, groups),

@@ -42,7 +42,7 @@ def label_loss(
     """
     source, _ = moving.onto(grid, mode="label")
     classes = source.unique()
-    classes = classes[classes != 0]
+    classes = classes[classes > 0]
     like = pulls[0].displacement
     if not len(classes):
         return lambda points: like.new_zeros(len(stills))

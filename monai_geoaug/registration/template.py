@@ -142,7 +142,7 @@ def with_labels(atlas: Atlas, labels: Iterable[tuple[Volume, Tensor, Tensor]]) -
     grid, votes = atlas.template.grid, []
     for n, (label, pose, momentum) in enumerate(labels):
         classes, in_view = label.onto(grid, atlas.onto_template(pose, momentum), "label")
-        votes.append(torch.where(in_view, classes[0], -1 - n))
+        votes.append(torch.where(in_view & (classes[0] >= 0), classes[0], -1 - n))
     # Plane by plane, since counting takes several times the memory of the votes.
     winner = torch.stack([_agreed(torch.stack(planes)) for planes in zip(*votes, strict=True)])
     return replace(atlas, template=replace(atlas.template, label=Volume(winner[None], grid)))

@@ -9,6 +9,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_geoaug.geometry.images import Image, file_name
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.files import names_file, paths_in
 from monai_geoaug.io.scan import labelled, realised, scan_of
@@ -53,7 +54,13 @@ def name_of(source: Any, otherwise: str) -> str:
     return next(iter(paths_in(source)), None) or file_name(source, otherwise)
 
 
-def read_case(entry: Mapping[str, Any], model: Model, name: str = "the image", device: Any = None) -> Case:
+def read_case(
+    entry: Mapping[str, Any],
+    model: Model,
+    name: str = "the image",
+    device: Any = None,
+    label_affine: LabelAffine = None,
+) -> Case:
     """Read an entry of ``listed``, and register it if the model does not know it."""
     name = name_of(entry["image"], name)
     image, label = realised(entry["image"], name), None
@@ -61,7 +68,7 @@ def read_case(entry: Mapping[str, Any], model: Model, name: str = "the image", d
     if "label" in entry:
         label_name = name_of(entry["label"], f"the label of {name}")
         label = realised(entry["label"], label_name)
-        scan = labelled(scan, label, label_name)
+        scan = labelled(scan, label, label_name, label_affine)
     tie = model.tie(image, scan_id=entry["id"], group=entry["group"], device=device)
     return Case(image, label, scan, tie, layout_of(scan))
 

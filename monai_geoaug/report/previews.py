@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.models import Model
 from monai_geoaug.models.base import check_draw_options
@@ -37,6 +38,7 @@ def preview(
     plane: str | None = None,
     channel: int | None = None,
     window: Sequence[float] | None = None,
+    label_affine: LabelAffine = None,
     seed: int = 0,
     device: Any = None,
     progress: bool = False,
@@ -56,6 +58,7 @@ def preview(
         plane: ``"axial"``, ``"coronal"`` or ``"sagittal"``. By default, that of thick slices, or else axial.
         channel: which channel to show. By default, the one that was registered, or a colour picture's colours.
         window: the intensities shown as black and as white. By default, nearly the slice's whole range.
+        label_affine: as for ``fit``.
         seed: picks the deformations.
         device: where to register scans that were not in the fit.
         progress: show a progress bar.
@@ -69,6 +72,7 @@ def preview(
     """
 
     check_draw_options(t_range, num_targets)
+    check_label_affine(label_affine)
     count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples
     if not all(isinstance(number, Integral) and number >= 1 for number in (num_scans, count)):
         raise ValueError(f"num_scans and num_samples must be whole numbers, at least 1, not {num_scans} and {count}.")
@@ -92,7 +96,7 @@ def preview(
         _check_not_among(path, entries)
     strips = []
     for n, source in enumerate(tqdm(sources, desc="Drawing", unit="scan", disable=not progress)):
-        case = source if data is None else read_case(source, model, f"Scan {n}", device)
+        case = source if data is None else read_case(source, model, f"Scan {n}", device, label_affine)
         shown = (swept if sweep else sampled)(model, case, rng, count, t_range, num_targets)
         page = plane_through(case.scan, case.layout, plane)
         strips.append(strip(heading_of(case.scan.name), case.scan, shown, page, channel, window))

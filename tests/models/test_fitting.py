@@ -17,8 +17,12 @@ from monai.transforms import LoadImage
 
 from monai_geoaug import GeodesicSubspace, MGAug, RegistrationSettings, load_model, register
 from monai_geoaug.io import Cohort, Scan
+from monai_geoaug.io.phantoms import write_phantoms
 from monai_geoaug.models import fitting
+from monai_geoaug.models.fit import FitOptions
+from monai_geoaug.models.fitting import Fitter
 from monai_geoaug.registration import atlas
+from monai_geoaug.registration.work import Work
 
 
 def fit(data, **options):
@@ -238,3 +242,20 @@ def test_contains_takes_one_scan_or_none(model, files, unseen_files, scan):
     assert model.contains(files[0]) == model.contains(scan["image"]) == [True]
     assert not model.contains(unseen_files[0])
     assert model.contains([]) == []
+
+
+def test_nnunet_s_ignore_label_guides_nothing(tmp_path):
+    """Where nobody annotated must not matter, be it the same region in every scan or not."""
+    momenta = []
+    for name, value in (("named", 9), ("renumbered", 5)):
+        for item in write_phantoms(tmp_path / name, 3, (40, 40)):
+            label = nibabel.load(item["label"])
+            classes = np.asarray(label.dataobj).copy()
+            classes[:20] = value
+            nibabel.save(nibabel.Nifti1Image(classes, label.affine), item["label"])
+        (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "ignore": value}}))
+        fitter = Fitter(Cohort(tmp_path / name), FitOptions(), Work())
+        assert (fitter.scan(0).label[:20] == -1).all()
+        assert fitter.subject(fitter.scan(0), labels=True, anatomy=[1, 2, 3]).trust is None
+        momenta.append(fitter.run().scans["momenta"])
+    assert torch.equal(*momenta)

@@ -43,7 +43,7 @@ def test_saving_in_the_home_folder_makes_nothing_elsewhere(random_model, tmp_pat
         (lambda data: b"", "truncated"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b'seed\\": 0', b'seed\\": 1'), "checksum"),
-        (lambda data: data.replace(b'format_version\\": 1', b'format_version\\": 9'), "Upgrade"),
+        (lambda data: data.replace(b'format_version\\": 2', b'format_version\\": 9'), "Upgrade"),
         (lambda data: safetensors.torch.save({"weight": torch.ones(2)}), "not a monai_geoaug model"),
     ],
 )

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from monai_geoaug.models.placement import PlacementError
 
 from monai_geoaug import GeodesicSubspace, JointSettings, MGAug, TrainingSettings, load_model, train_jointly
+from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import read_image
 from monai_geoaug.models import storage
 

@@ -239,3 +239,8 @@ def test_after_orientation_a_random_draw_is_that_of_the_bare_voxels(tmp_path):
     image = mt.Orientation("RAS", labels=None)(mt.LoadImage(ensure_channel_first=True)(tmp_path / "a.nii"))
     loaded, bare = (values(deform("image")({"image": each})["image"]) for each in (image, values(image)))
     assert torch.allclose(loaded, bare, atol=1e-3)
+
+
+def test_an_output_far_larger_than_the_anatomy_is_refused_before_its_lattice_is_made(scan):
+    with pytest.raises(ValueError, match="spatial_size"):
+        deform(spatial_size=2000)(scan)
