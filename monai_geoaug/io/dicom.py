@@ -1,22 +1,22 @@
 """Find the slices of a DICOM series, make sure that all of them are there, and tell them from frames in time."""
 
 import io
-import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from monai.data.utils import orientation_ras_lps
 lazy import pydicom
-lazy import SimpleITK
 
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.io import files, sitk
 
 _STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1[.\d]+")
 _META_BYTES = 256
+_LISTING: list[Any] = ["SeriesInstanceUID", "Rows"]
 _UNDEFINED, _PADDING = 0xFFFFFFFF, 0xFFFCFFFC
 _UNEVENNESS = 0.1  # Of the usual gap: far above the rounding of positions, far below one missing slice.
 _SLICE_POINTERS = {0x3004000C, 0x00540080, 0x00182005}  # The offsets of a dose, and the slices of NM and of captures.
@@ -40,11 +40,15 @@ def header(path: files.PathLike) -> pydicom.Dataset:
 
 
 def series_in(folder: files.PathLike) -> list[list[str]]:
-    """The files of each series in a folder."""
-    reader, folder = SimpleITK.ImageSeriesReader, os.fspath(folder)
-    if not any(map(files.is_dicom, files.visible(folder))):
-        return []
-    return [list(reader.GetGDCMSeriesFileNames(folder, uid)) for uid in reader.GetGDCMSeriesIDs(folder)]
+    """The image files of each series in a folder. GDCM's own search would allocate whatever a damaged one claims."""
+    series: dict[str, list[str]] = {}
+    for path in map(str, filter(files.is_dicom, files.visible(folder))):
+        # A damaged file is named when its series is read.
+        with suppress(Exception):
+            data = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=_LISTING)
+            if "Rows" in data:
+                series.setdefault(str(data.get("SeriesInstanceUID")), []).append(path)
+    return list(series.values())
 
 
 def _slice(path: str) -> Slice:
@@ -100,7 +104,7 @@ def _check_even(positions: np.ndarray, names: Sequence[str]) -> None:
 
 
 def _check_none_skipped(folder: str, listed: set[str], example: str) -> None:
-    """GDCM skips a slice that it cannot parse, which leaves no gap at either end of the series."""
+    """A slice that cannot be parsed is not listed, which leaves no gap at either end of the series."""
     kind = _STORAGE_CLASS.search(files.head(example, _META_BYTES))
     for path in files.parts(folder):
         if path.name not in listed:
