@@ -28,6 +28,7 @@ __all__ = [
     "Source",
     "accumulator",
     "along_axes",
+    "along_short_axes",
     "as_device",
     "compose",
     "folds",
@@ -99,6 +100,12 @@ def shoot_onto(
     field = shoot(momentum[None], operators, steps(peak_speed(momentum[None], operators)))[1][0]
     field = regrid(field if maps is None else compose(maps[0].to(field), field) - maps[1].to(field), new_to_old, shape)
     return None if folds(field) else field
+
+
+def along_short_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """``along_axes`` for the two or three axes of a lattice, which are too short for BLAS to be quick."""
+    tuned = _backend(values, values, *matrices) is cpu
+    return cpu.along_short_axes(values, matrices) if tuned else along_axes(values, matrices)
 
 
 def compose(outer: Tensor, inner: Tensor) -> Tensor:

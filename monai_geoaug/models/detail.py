@@ -42,33 +42,41 @@ def _matrices(points: int, cells: float) -> tuple[Tensor, ...]:
     return blur, torch.gradient(blur, dim=0)[0] * cells, *(rows / rows.norm(dim=1, keepdim=True) for rows in spreads)
 
 
-def _noise(channels: int, spreads: Sequence[Tensor], rng: np.random.RandomState) -> Tensor:
-    """Smooth fields of unit variance."""
-    normal = rng.standard_normal((channels, *(rows.shape[1] for rows in spreads)))
-    return kernels.along_axes(kernels.upload(normal, spreads[0]), spreads)
+def _noise(scales: np.ndarray, spreads: Sequence[Tensor], rng: np.random.RandomState) -> Tensor:
+    """Smooth fields, one with each of the standard deviations ``scales``."""
+    normal = rng.standard_normal((len(scales), *(rows.shape[1] for rows in spreads)))
+    return kernels.along_short_axes(kernels.upload((normal.T * scales).T, spreads[0]), spreads)
 
 
 def _normalised(image: Tensor) -> Tensor:
     """From 0 to 1, without outliers. What is not finite is 0."""
     values = image.numpy()
-    finite = values[np.isfinite(values)]
+    finite = values.ravel() if (whole := np.isfinite(values)).all() else values[whole]
     if not finite.size or (low := finite.min()) == (high := finite.max()):
         return torch.zeros_like(image)
-    first, last = np.quantile(finite[:: finite.size // 2048 | 1], (0.01, 0.99))
+    ranked = np.sort(finite[:: finite.size // 2048 | 1])
+    first, last = np.interp((0.01, 0.99), np.arange(len(ranked)) / max(len(ranked) - 1, 1), ranked)
     if reach := _OUTLYING * (last - first):
         low, high = max(low, first - reach), min(high, last + reach)
-    return ((image - float(low)) / float(high - low)).nan_to_num_(0, 0, 0).clamp_(0, 1)
+    return (image - float(low)).div_(float(high - low)).nan_to_num_(0, 0, 0).clamp_(0, 1)
 
 
-def _velocity(image: Tensor, cells: np.ndarray, rng: np.random.RandomState) -> Tensor:
+def _velocity(image: Tensor, cells: np.ndarray, strength: float, rng: np.random.RandomState) -> Tensor:
     """A (dims, *lattice) field in cells. The swelling is across the edges, as the momentum of any registration is."""
     blur, slope, swelling, waver = zip(*map(_matrices, image.shape, cells.tolist(), strict=True), strict=True)
-    across = torch.stack([kernels.along_axes(image, [*blur[:n], own, *blur[n + 1 :]]) for n, own in enumerate(slope)])
-    steepness = kernels.along_axes(across.square().sum(0), blur)
-    across *= (steepness + _FAINT * steepness.mean() + 1e-6).rsqrt() * _noise(1, swelling, rng).clamp(-2, 2)
+    across = [kernels.along_short_axes(image, [*blur[:n], own, *blur[n + 1 :]]) for n, own in enumerate(slope)]
+    squares = across[0].square()
+    for part in across[1:]:
+        squares.addcmul_(part, part)
+    steepness = kernels.along_short_axes(squares, blur)
+    swell = steepness.add_(_FAINT * float(steepness.mean()) + 1e-6).rsqrt_()
+    swell *= _noise(np.ones(1), swelling, rng)[0].clamp_(-2, 2)
     # Across a thin slab, anatomy would mostly be carried out of view.
-    reach = kernels.upload(np.minimum(cells, image.shape), image).view(-1, *[1] * image.ndim)
-    return (across * _SWELLING_SPEED + _noise(image.ndim, waver, rng) * _WAVER_SPEED) * reach
+    reach = np.minimum(cells, image.shape) * strength
+    velocity = _noise(reach * _WAVER_SPEED, waver, rng)
+    for total, part, length in zip(velocity, across, reach.tolist(), strict=True):
+        total.addcmul_(part, swell, value=length * _SWELLING_SPEED)
+    return velocity
 
 
 def _subdivided(lattice: Grid, cell: float) -> Grid:
@@ -98,10 +106,10 @@ def with_detail(
     with torch.no_grad(), kernels.full_precision():
         mapping = deformation.voxel_map(grid, lattice)
         (seen,) = kernels.warp(mapping, lattice.shape, [Source(image[channel, None])])
-        velocity = _velocity(_normalised(seen[0].cpu().float()), size / lattice.spacing, rng) * strength
+        step = _velocity(_normalised(seen[0].cpu().float()), size / lattice.spacing, strength / 2**_SQUARINGS, rng)
         pull = realigned(deformation.pull._replace(displacement=deformation.pull.displacement.cpu()), lattice)
         for attempt in range(_TRIES):
-            flow = velocity * (_WEAKER**attempt / 2**_SQUARINGS)
+            flow = step * _WEAKER**attempt if attempt else step
             for _ in range(_SQUARINGS):
                 flow = kernels.compose(flow, flow)
             if not kernels.folds(both := kernels.compose(pull.displacement, flow)):

@@ -50,3 +50,12 @@ def test_the_fold_check_draws_the_line_where_the_plain_one_does(lattice):
     verdicts = [bool(cpu.folds(field)) for field in fields]
     assert verdicts == [bool(plain.folds(field)) for field in fields]
     assert 0 < sum(verdicts) < len(fields)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [((5, 40, 3), (9, 2, 33)), ((7, 6, 50), (7, 6, 50)), ((1, 3, 20), (1, 8, 5)), ((70, 9), (3, 65))]
+)
+def test_products_along_short_axes(old, new):
+    values, matrices = torch.randn(2, *old), [torch.randn(shape) for shape in zip(new, old, strict=True)]
+    true = plain.along_axes(values.double(), [matrix.double() for matrix in matrices])
+    torch.testing.assert_close(cpu.along_short_axes(values, matrices).double(), true, atol=2e-4, rtol=0)

@@ -45,14 +45,14 @@ def _edge(padded: np.ndarray, cell: int, steps: tuple, axis: int, edge: int) -> 
 
 
 @helper
-def _plainly_sound(padded: np.ndarray, cell: int, steps: tuple, gap: float) -> int:
-    """A bit for each cell in which every edge's own component exceeds its other two by ``gap``."""
-    sound = _ALL
-    for axis in range(3):
-        for edge in range(4):
-            parts = _edge(padded, cell, steps, axis, edge)
-            sound &= parts[axis] - abs(parts[(axis + 1) % 3]) - abs(parts[(axis + 2) % 3]) >= gap - 1
-    return sound
+def _leaning(padded: np.ndarray, cell: int, steps: tuple, axis: int, gap: float) -> int:
+    """A bit for each cell with an edge along this axis whose own component does not exceed its other two by ``gap``."""
+    upright = _ALL
+    for edge in range(4):
+        x, y, z = _edge(padded, cell, steps, axis, edge)
+        own, left, right = (x, y, z) if axis == 0 else (y, z, x) if axis == 1 else (z, x, y)
+        upright &= own - abs(left) - abs(right) >= gap - 1
+    return ~upright
 
 
 @helper
@@ -96,6 +96,8 @@ def folds(field: np.ndarray, least: float) -> bool:
     for i in range(depth + 1 if depth > 1 else 1):
         for n in range(0, (height + 1) * steps[1] - 1, LANES):
             cell, cells = i * steps[0] + n, load(is_cell, n) >= 1
-            if cells & ~_plainly_sound(padded, cell, steps, gap) and cells & ~_sound(padded, cell, steps, least, sums):
+            doubtful = _leaning(padded, cell, steps, np.int64(0), gap) | _leaning(padded, cell, steps, np.int64(1), gap)
+            doubtful |= _leaning(padded, cell, steps, np.int64(2), gap)
+            if cells & doubtful and cells & ~_sound(padded, cell, steps, least, sums):
                 return True
     return False

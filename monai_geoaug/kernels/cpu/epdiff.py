@@ -176,7 +176,7 @@ def shoot(
     for row in range((2 - parts) * dims, 2 * dims):
         to, factor = (row - (2 - parts) * dims) * points, _UNIT if row < dims else to_cells[row - dims]
         _scale(out, to, work, (start + row) * pitch, points, factor)
-    return np.float32(0)
+    return 0.0
 
 
 @helper

@@ -17,7 +17,8 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from monai_geoaug.kernels.cpu.jit import instructions
 
-LANES = 16 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 8
+_FEATURES = config.CPU_FEATURES or codegen.get_host_cpu_features()  # type: ignore[attr-defined]
+LANES = 16 if "+avx512f" in _FEATURES else 8
 """As many as one register holds, so that a kernel's sums all stay in registers."""
 
 

@@ -55,7 +55,7 @@ def along_axes(work: np.ndarray, to: int, source: int, matrices: np.ndarray, old
     ``matrices`` has one a row, with the last transposed. The first axis, whose products are widest, is done while the
     volume is large.
     """
-    pitch, growing, flat = work.shape[1], new[2] > old[2], old[0] * new[0] == 1
+    pitch, growing, flat = work.shape[1], new[2] > old[2], old[0] * new[0] == 1 and matrices[0, 0] == 1
     passes, at = 2 if flat else 3, source * pitch
     small, large = (old, new) if growing else (new, old)
     for turn in range(passes):

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 from monai_geoaug.kernels import plain
 from monai_geoaug.kernels.cpu import epdiff
 from monai_geoaug.kernels.cpu.arrays import as_array, flat
-from monai_geoaug.kernels.cpu.lanes import LANES, aligned
+from monai_geoaug.kernels.cpu.lanes import aligned
+from monai_geoaug.kernels.cpu.separable import packed
 from monai_geoaug.kernels.types import Operators
 
 _NO_HISTORY = np.empty((0, 0, 0), np.float32)
@@ -23,13 +24,6 @@ _THREAD = threading.local()
 @functools.lru_cache(maxsize=64)
 def _tables(operators: Operators) -> tuple:
     """The operators as ``epdiff`` reads them."""
-
-    def packed(matrices: Sequence[Tensor]) -> np.ndarray:
-        rows = np.zeros((3, max(matrix.numel() for matrix in matrices) + LANES), np.float32)
-        for row, matrix in zip(rows[-len(matrices) :], [*matrices[:-1], matrices[-1].T], strict=True):
-            row[: matrix.numel()] = flat(matrix, 0)
-        return rows
-
     (dims, *lattice), points = operators.stencil.shape, operators.stencil[0].numel()
     steps = tuple(math.prod(lattice[axis + 1 :]) for axis in range(dims))
     # An odd number of cache lines, so that the rows do not compete for the same cache sets.
