@@ -34,7 +34,7 @@ def header(path: files.PathLike) -> pydicom.Dataset:
     data = pydicom.dcmread(io.BytesIO(Path(path).read_bytes()), force=True)
     for element in data.elements():
         stated = element.length if isinstance(element, pydicom.dataelem.RawDataElement) else 0
-        if stated not in (0, _UNDEFINED) and len(element.value) < stated and element.tag != _PADDING:
+        if stated not in (0, _UNDEFINED) and len(element.value or b"") < stated and element.tag != _PADDING:
             raise ValueError(f"{Path(path).name} is truncated or damaged")
     return data
 
@@ -89,9 +89,9 @@ def _check_even(positions: np.ndarray, names: Sequence[str]) -> None:
     if not len(steps):
         return
     gaps = np.linalg.norm(steps, axis=1)
-    if gaps.min() < 1e-3:
+    if gaps[least := int(gaps.argmin())] < 1e-3:
         raise ValueError(
-            f"{names[gaps.argmin()]} and {names[gaps.argmin() + 1]} lie at one position, so they are repeated slices, "
+            f"{names[least]} and {names[least + 1]} lie at one position, so they are repeated slices, "
             "or frames in time, echoes or phases. Keep one of each, or convert the series to NIfTI"
         )
     usual = np.argsort(gaps)[(len(gaps) - 1) // 2]
