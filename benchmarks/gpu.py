@@ -81,7 +81,8 @@ def interfaces(shape: tuple[int, ...], device: torch.device) -> Iterator[Row]:
     network, scan = torch.nn.Conv3d(1, 4, 1).to(device), pair["image"][None]
     inferer = GeodesicTTAInferer(model, activation="softmax", num_samples=VIEWS, progress=False)
     views = functools.partial(affine_views, peers(KEYS[:1], shape, device)["RandAffined"], scan, network)
-    fused = functools.partial(inferer, scan, network, tie=tie["geodesic_tie"])
+    # With a tie that came from the scan's labels, each call would register it again.
+    fused = functools.partial(inferer, scan, network, tie=model.tie(samples[0]["image"], blind=True))
     yield Row(f"Inferer, {VIEWS} views of 4 classes", fused, {"RandAffined": views})
 
     bare = {key: image.as_tensor() for key, image in pair.items()}
