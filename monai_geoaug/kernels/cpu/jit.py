@@ -7,6 +7,9 @@ from multiprocessing import forkserver
 from typing import Any
 
 import numba
+from numba import _dynfunc
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
@@ -25,9 +28,33 @@ _OPTIONS: dict[str, Any] = {
 _CACHED: list[Any] = []
 
 
+class _Unfinished(JITCodeLibrary):
+    """A helper's instructions. Numba would optimise and assemble them, and then again inside each of its callers."""
+
+    def _optimize_functions(self, ll_module: Any) -> None:
+        ll_module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: None, *others: Any) -> None:
+        super().__init__(typing, target, _Unfinished(target.codegen(), "helper"), *others)
+        self.state.targetctx.get_executable = self._token
+
+    @staticmethod
+    def _token(library: Any, description: Any, environment: Any) -> Any:
+        """Numba files a compiled function under its entry point, of which a helper has none."""
+        return _dynfunc.make_function(description.lookup_module(), description.qualname, "", 0, environment, ())
+
+
 def helper(function: Callable[..., Any]) -> Any:
     """A function that is compiled into the kernels that call it. Python must not call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS)(function)
 
 
 def instructions(function: Callable[..., Any]) -> Any:
