@@ -72,6 +72,17 @@ def test_maps(shape, kind, inverted):
     torch.testing.assert_close(cpu.warp(mapping, shape, sources), plain.warp(mapping, shape, sources), **tolerance)
 
 
+@pytest.mark.parametrize("shape", [(12, 21, 30), (45, 50), (30, 1, 40), (40, 30, 1)])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("bilinear", torch.float32), ("bilinear", torch.float64), ("label", torch.uint8)]
+)
+def test_smooth_maps_read_by_runs(shape, mode, dtype):
+    values = (smooth_field(shape, 0.5, seed=2)[:2] + 3).to(dtype)
+    points = plain.indices(shape, noise(1)) + smooth_field(shape, 1.5)
+    for source in Source(values, mode, "reflection"), Source(values[..., 3:] if shape[-1] > 1 else values, mode, 7.0):
+        torch.testing.assert_close(cpu.sample(source, points), plain.sample(source, points), atol=1e-4, rtol=0)
+
+
 def test_planes_larger_than_a_slab():
     mapping, shape = mapping_for(3, "parallel"), (3, 230, 170)
     torch.testing.assert_close(cpu.locate(mapping, shape), plain.locate(mapping, shape), atol=1e-3, rtol=0)

@@ -12,11 +12,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from monai_geoaug.kernels.cpu import runs
 from monai_geoaug.kernels.cpu.jit import helper, instructions, kernel
+from monai_geoaug.kernels.cpu.runs import BLOCK, ROW
 
 BORDER, REFLECTION, FILL = range(3)
 
-BLOCK = 512
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 
@@ -44,14 +45,20 @@ def within(x: np.float32, size: np.float32, padding: int) -> np.float32:
 
 
 @helper
-def _place(
+def scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Room for a block's cells, for the starts of its runs, and for its fractions."""
+    return np.empty(BLOCK, np.uint64), np.empty(BLOCK // 8, np.uint64), np.zeros(3 * ROW, np.float32)
+
+
+@helper
+def place(
     points: np.ndarray, at: int, layout: np.ndarray, padding: int, cells: np.ndarray, fractions: np.ndarray
 ) -> None:
-    """For the points from ``at`` on: the offset of each one's lowest neighbour, and its place in that cell."""
+    """For the points from ``at`` on: the offset of each one's lowest neighbour, and three rows of places in cells."""
     for n in range(len(cells)):
         cells[n] = 0
     for axis in range(3 - len(points), 3):
-        row, fraction = points[axis - 3 + len(points), at:], fractions[axis]
+        row, fraction = points[axis - 3 + len(points), at:], fractions[axis * ROW :]
         size, stride = np.float32(layout[0, axis + 1]), np.uint32(layout[1, axis + 1])
         last_cell = max(size - _ONE - _ONE, _ZERO)
         for n in range(len(cells)):
@@ -63,19 +70,12 @@ def _place(
 
 
 @helper
-def _steps(layout: np.ndarray) -> tuple[np.uint64, np.uint64, np.uint64]:
+def steps_of(layout: np.ndarray) -> tuple[np.uint64, np.uint64, np.uint64]:
     return (
         np.uint64(layout[1, 1] if layout[0, 1] > 1 else 0),
         np.uint64(layout[1, 2] if layout[0, 2] > 1 else 0),
         np.uint64(layout[1, 3] if layout[0, 3] > 1 else 0),
     )
-
-
-@helper
-def _corners(image: np.ndarray, at: np.uint64, steps: tuple) -> tuple:
-    i, j, k = steps
-    near = image[at], image[at + k], image[at + j], image[at + j + k]
-    return near + (image[at + i], image[at + i + k], image[at + i + j], image[at + i + j + k])  # noqa: RUF005
 
 
 @helper
@@ -92,23 +92,44 @@ def pad(points: np.ndarray, at: int, layout: np.ndarray, fill: float, out: np.nd
 
 
 @helper
-def _look_ahead(image: np.ndarray, steps: tuple, cell: np.uint64) -> None:
+def look_ahead(image: np.ndarray, steps: tuple, cell: np.uint64) -> None:
     """Reads that wander between rows defeat the processor's own prefetching, and a large scan then waits for memory."""
     prefetch(image, cell + steps[0] + steps[0] + steps[0])
 
 
 @helper
-def _read_bilinear(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
-    x, y, z = fractions[0], fractions[1], fractions[2]
+def corners_at(image: np.ndarray, at: np.uint64, steps: tuple) -> tuple:
+    i, j, k = steps
+    near = image[at], image[at + k], image[at + j], image[at + j + k]
+    return near + (image[at + i], image[at + i + k], image[at + i + j], image[at + i + j + k])  # noqa: RUF005
+
+
+@helper
+def _blend_points(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
+    x, y, z = fractions, fractions[ROW:], fractions[2 * ROW :]
     for n in range(0 if steps[0] else len(out)):
-        c = _corners(image, cells[n], steps)
+        c = corners_at(image, cells[n], steps)
         out[n] = lerp(lerp(c[0], c[1], z[n]), lerp(c[2], c[3], z[n]), y[n])
     for n in range(len(out) if steps[0] else 0):
-        _look_ahead(image, steps, cells[n])
-        c = _corners(image, cells[n], steps)
+        look_ahead(image, steps, cells[n])
+        c = corners_at(image, cells[n], steps)
         near = lerp(lerp(c[0], c[1], z[n]), lerp(c[2], c[3], z[n]), y[n])
         far = lerp(lerp(c[4], c[5], z[n]), lerp(c[6], c[7], z[n]), y[n])
         out[n] = lerp(near, far, x[n])
+
+
+@helper
+def _blend_runs(image: np.ndarray, steps: tuple, block: tuple, out: np.ndarray) -> None:
+    cells, starts, fractions = block
+    for group in range(BLOCK // 64):
+        bits = runs.as_bits(starts, group)
+        while bits:
+            to, bits = runs.next_bit(bits, group)
+            if steps[0]:
+                look_ahead(image, steps, cells[to])
+                runs.blend(image, cells[to], steps, out, to, fractions)
+            else:
+                runs.blend(image, cells[to], steps[1:], out, to, fractions)
 
 
 @kernel
@@ -116,13 +137,20 @@ def blend(
     image: np.ndarray, layout: np.ndarray, points: np.ndarray, padding: int, fill: np.ndarray, out: np.ndarray, to: int
 ) -> None:
     """Interpolate a floating-point image at (dims, n) ``points``, into the (channels, ...) ``out`` from ``to`` on."""
-    cells, fractions = np.empty(BLOCK, np.uint64), np.zeros((3, BLOCK), np.float32)
+    cells, starts, fractions = block = scratch()
+    blended, steps = np.empty(ROW, image.dtype), steps_of(layout)
     for at in range(0, points.shape[1], BLOCK):
         count = min(BLOCK, points.shape[1] - at)
-        _place(points, at, layout, padding, cells[:count], fractions)
+        place(points, at, layout, padding, cells[:count], fractions)
+        by_runs = runs.find(cells[:count], layout, len(image), starts)
         for channel in range(layout[0, 0]):
             values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
-            _read_bilinear(values, _steps(layout), cells, fractions, part)
+            if by_runs:
+                _blend_runs(values, steps, block, blended)
+                for n in range(count):
+                    part[n] = blended[n]
+            else:
+                _blend_points(values, steps, cells, fractions, part)
             if padding == FILL:
                 pad(points, at, layout, fill[0], part)
 
@@ -130,16 +158,16 @@ def blend(
 @kernel
 def slopes(image: np.ndarray, layout: np.ndarray, points: np.ndarray, out: np.ndarray, derivatives: np.ndarray) -> None:
     """As ``plain.slopes``, into (channels, n) values and (channels, 3, n) derivatives."""
-    cells, fractions = np.empty(BLOCK, np.uint64), np.zeros((3, BLOCK), np.float32)
-    x, y, z, steps = fractions[0], fractions[1], fractions[2], _steps(layout)
+    cells, _, fractions = scratch()
+    x, y, z, steps = fractions, fractions[ROW:], fractions[2 * ROW :], steps_of(layout)
     for at in range(0, points.shape[1], BLOCK):
         count = min(BLOCK, points.shape[1] - at)
-        _place(points, at, layout, BORDER, cells[:count], fractions)
+        place(points, at, layout, BORDER, cells[:count], fractions)
         for channel in range(layout[0, 0]):
             values, slope = image[channel * layout[1, 0] :], derivatives[channel]
             part, dx, dy, dz = out[channel, at:], slope[0, at:], slope[1, at:], slope[2, at:]
             for n in range(count):
-                c = _corners(values, cells[n], steps)
+                c = corners_at(values, cells[n], steps)
                 e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
                 r0, r1, r2, r3 = c[0] + z[n] * e0, c[2] + z[n] * e1, c[4] + z[n] * e2, c[6] + z[n] * e3
                 near, far = lerp(r0, r1, y[n]), lerp(r2, r3, y[n])

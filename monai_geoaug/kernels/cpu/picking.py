@@ -1,151 +1,174 @@
-"""Copy one voxel for each point: the nearest, or the one that ``plain._label`` chooses. Images are as in ``gather``.
-
-A label is read as by ``"nearest"`` first. Three voxels show whether a point is contested, and only those few go on.
-"""
+"""Copy one voxel for each point: the nearest, or the one that ``plain._label`` chooses. It works as ``gather`` does."""
 
 import numpy as np
 
-from monai_geoaug.kernels.cpu.gather import BLOCK, FILL, lerp, pad, prefetch, within
+from monai_geoaug.kernels.cpu import gather, runs
+from monai_geoaug.kernels.cpu.gather import lerp
 from monai_geoaug.kernels.cpu.jit import helper, kernel
+from monai_geoaug.kernels.cpu.runs import BLOCK, ROW
 from monai_geoaug.kernels.plain import LABEL_REACH
 
-_ROW = BLOCK + 16  # Rows a power of two apart would compete for the same cache sets.
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 
 @helper
-def _nearest(points: np.ndarray, at: int, layout: np.ndarray, padding: int, own: np.ndarray, place: np.ndarray) -> None:
-    """Where the nearest voxels lie in the image. ``place`` gets three rows of indices, and three of offsets."""
-    for n in range(len(own)):
-        own[n] = 0
-    for axis in range(3 - len(points), 3):
-        row, index, offset = points[axis - 3 + len(points), at:], place[axis * _ROW :], place[(3 + axis) * _ROW :]
-        size, stride = np.float32(layout[0, axis + 1]), np.uint32(layout[1, axis + 1])
-        for n in range(len(own)):
-            x = within(row[n], size, padding)
-            low = np.floor(x)
-            near = low + _ONE if x - low >= _HALF else low
-            index[n], offset[n] = near, x - near
-            own[n] += np.uint64(np.uint32(np.int32(near))) * np.uint64(stride)
+def _sides(fractions: np.ndarray, n: int) -> tuple:
+    """On which side of its cell, along each axis, lie a point's nearest voxel, and the rival one step from that."""
+    x, y, z = fractions[n], fractions[ROW + n], fractions[2 * ROW + n]
+    own = x >= _HALF, y >= _HALF, z >= _HALF
+    x, y, z = _ONE - x if own[0] else x, _ONE - y if own[1] else y, _ONE - z if own[2] else z
+    longest = x if x > y else y
+    longest = longest if longest > z else z
+    return own, (own[0] ^ (x + x > longest), own[1] ^ (y + y > longest), own[2] ^ (z + z > longest))
 
 
 @helper
-def _step(place: np.ndarray, n: int, axis: int) -> np.float32:
-    offset = place[(3 + axis) * _ROW + n]
-    x, y, z, twice = abs(place[3 * _ROW + n]), abs(place[4 * _ROW + n]), abs(place[5 * _ROW + n]), abs(offset + offset)
-    return np.copysign(_ONE, offset) if (twice > x) & (twice > y) & (twice > z) else _ZERO
+def _offset(sides: tuple, steps: tuple) -> np.uint64:
+    stay = np.uint64(0)
+    return (steps[0] if sides[0] else stay) + (steps[1] if sides[1] else stay) + (steps[2] if sides[2] else stay)
 
 
 @helper
-def _along(place: np.ndarray, n: int, axes: tuple, axis: int, k: int) -> np.int32:
-    (last, stride), index = axes[axis], place[axis * _ROW + n]
-    reached = index + np.float32(k) * _step(place, n, axis)
-    reached = reached if reached > _ZERO else _ZERO
-    return np.int32((reached if reached < last else last) - index) * stride
+def _corner(c: tuple, sides: tuple) -> int:
+    c0, c1, c2, c3, c4, c5, c6, c7 = c
+    x, y, z = sides
+    c0, c1, c2, c3 = c4 if x else c0, c5 if x else c1, c6 if x else c2, c7 if x else c3
+    c0, c1 = c2 if y else c0, c3 if y else c1
+    return c1 if z else c0
 
 
 @helper
-def _line(place: np.ndarray, n: int, axes: tuple, k: int) -> np.int32:
-    """The way from the nearest voxel to the one that is ``k`` steps from it."""
-    return _along(place, n, axes, 0, k) + _along(place, n, axes, 1, k) + _along(place, n, axes, 2, k)
+def _collect(
+    image: np.ndarray, steps: tuple, cells: np.ndarray, starts: np.ndarray, by_runs: bool, out: np.ndarray
+) -> None:
+    """Copy the corners of each cell into eight rows of ``out``, or a plane's into four. What follows is vectorised."""
+    for n in range(0 if by_runs else len(cells)):
+        gather.look_ahead(image, steps, cells[n])
+        c = gather.corners_at(image, cells[n], steps)
+        out[n], out[ROW + n], out[2 * ROW + n], out[3 * ROW + n] = c[:4]
+        if steps[0]:
+            out[4 * ROW + n], out[5 * ROW + n], out[6 * ROW + n], out[7 * ROW + n] = c[4:]
+    for group in range(BLOCK // 64 if by_runs else 0):
+        bits = runs.as_bits(starts, group)
+        while bits:
+            to, bits = runs.next_bit(bits, group)
+            if steps[0]:
+                gather.look_ahead(image, steps, cells[to])
+                runs.copy(image, cells[to], steps, out, to)
+            else:
+                runs.copy(image, cells[to], steps[1:], out, to)
 
 
 @helper
-def _axis(layout: np.ndarray, axis: int) -> tuple:
-    return np.float32(layout[0, axis + 1] - 1), np.int32(layout[1, axis + 1])
+def _eight(corners: np.ndarray, far: np.ndarray, n: int) -> tuple:
+    near = corners[n], corners[ROW + n], corners[2 * ROW + n], corners[3 * ROW + n]
+    return near + (far[n], far[ROW + n], far[2 * ROW + n], far[3 * ROW + n])  # noqa: RUF005
 
 
 @helper
-def _across(place: np.ndarray, n: int, axes: tuple, axis: int) -> np.uint64:
-    """From the nearest voxel to the other side of the point's cell. A way back is a sum that wraps around."""
-    offset, stride = place[(3 + axis) * _ROW + n], np.int64(axes[axis][1])
-    return np.uint64(stride * (np.int64(offset > _ZERO) - np.int64(offset < _ZERO)))
+def _compare(corners: np.ndarray, far: np.ndarray, fractions: np.ndarray, unlike: np.ndarray, out: np.ndarray) -> bool:
+    """Copy one channel of the nearest voxels, and set a bit of ``unlike`` for each corner that is not as the rival.
+
+    Returns whether any cell holds two values. Most do not, and then there is nothing to choose.
+    """
+    mixed = False
+    for n in range(len(out)):
+        c0, c1, c2, c3, c4, c5, c6, c7 = _eight(corners, far, n)
+        out[n] = c0
+        mixed |= (c0 ^ c1) | (c0 ^ c2) | (c0 ^ c3) | (c0 ^ c4) | (c0 ^ c5) | (c0 ^ c6) | (c0 ^ c7) != 0
+    for n in range(len(out) if mixed else 0):
+        c, (own_sides, rival_sides) = _eight(corners, far, n), _sides(fractions, n)
+        out[n], rival = _corner(c, own_sides), _corner(c, rival_sides)
+        near = (c[0] != rival) | (c[1] != rival) << 1 | (c[2] != rival) << 2 | (c[3] != rival) << 3
+        unlike[n] |= near | (c[4] != rival) << 4 | (c[5] != rival) << 5 | (c[6] != rival) << 6 | (c[7] != rival) << 7
+    return mixed
 
 
 @helper
-def _edge(same: int, corner: int, fraction: np.float32) -> np.float32:
-    return lerp(np.float32(same >> corner & 1), np.float32(same >> corner + 1 & 1), fraction)
+def _edge(unlike: int, bit: int, fraction: float) -> float:
+    return lerp(_ZERO if unlike & bit else _ONE, _ZERO if unlike & bit + bit else _ONE, fraction)
 
 
 @helper
-def _outvoted(image: np.ndarray, layout: np.ndarray, axes: tuple, place: np.ndarray, n: int, pair: tuple) -> bool:
-    """Whether the rival, the second of the ``pair`` of voxels, holds more than half of the weight."""
-    i, j, k = _across(place, n, axes, 0), _across(place, n, axes, 1), _across(place, n, axes, 2)
-    same = 0xFF
-    for channel in range(layout[0, 0]):
-        first = np.uint64(channel * layout[1, 0])
-        at, rival = first + pair[0], image[first + pair[1]]
-        near = (image[at + k] == rival) << 1 | (image[at + j] == rival) << 2 | (image[at + j + k] == rival) << 3
-        far = (image[at + i + k] == rival) << 1 | (image[at + i + j] == rival) << 2
-        same &= near | ((image[at + i] == rival) | far | (image[at + i + j + k] == rival) << 3) << 4
-    x, y, z = abs(place[3 * _ROW + n]), abs(place[4 * _ROW + n]), abs(place[5 * _ROW + n])
-    weight = lerp(lerp(_edge(same, 0, z), _edge(same, 2, z), y), lerp(_edge(same, 4, z), _edge(same, 6, z), y), x)
-    return weight > _HALF
+def _outvoted(unlike: int, fractions: np.ndarray, n: int) -> bool:
+    """Whether the rival is of another class than the nearest voxel, and has more than half of the weight."""
+    x, y, z = fractions[n], fractions[ROW + n], fractions[2 * ROW + n]
+    near, far = lerp(_edge(unlike, 1, z), _edge(unlike, 4, z), y), lerp(_edge(unlike, 16, z), _edge(unlike, 64, z), y)
+    own = (16 if x >= _HALF else 1) * (4 if y >= _HALF else 1) * (2 if z >= _HALF else 1)
+    return (lerp(near, far, x) > _HALF) & (unlike & own != 0)
 
 
 @helper
-def _thick(image: np.ndarray, layout: np.ndarray, axes: tuple, place: np.ndarray, n: int, pair: tuple) -> bool:
+def _axis(points: np.ndarray, n: int, layout: np.ndarray, padding: int, axis: int, sides: tuple) -> tuple:
+    """The step along one axis in the image's memory, and how many of them there is room for behind and ahead."""
+    size, step = layout[0, axis + 1], np.int64(sides[1][axis]) - np.int64(sides[0][axis])
+    x = gather.within(points[max(axis - 3 + len(points), 0), n], np.float32(size), padding)
+    index = np.int64(x) + np.int64(x - np.floor(x) >= _HALF)
+    behind = index if step > 0 else size - 1 - index
+    return step * layout[1, axis + 1], behind, size - 1 - behind
+
+
+@helper
+def _thick(image: np.ndarray, layout: np.ndarray, own: int, rival: int, i: tuple, j: tuple, k: tuple) -> bool:
     thick = True
-    for k in range(2, LABEL_REACH + 1):
-        behind, ahead = pair[0] + np.uint64(_line(place, n, axes, -k)), pair[0] + np.uint64(_line(place, n, axes, k))
+    for far in range(1, LABEL_REACH + 1):
+        behind = own - i[0] * min(far, i[1]) - j[0] * min(far, j[1]) - k[0] * min(far, k[1])
+        ahead = own + i[0] * min(far, i[2]) + j[0] * min(far, j[2]) + k[0] * min(far, k[2])
         for channel in range(layout[0, 0]):
-            first = np.uint64(channel * layout[1, 0])
-            thick &= (image[first + behind] == image[first + pair[0]]) & (
-                image[first + ahead] == image[first + pair[1]]
-            )
+            first = channel * layout[1, 0]
+            thick &= image[np.uint64(first + behind)] == image[np.uint64(first + own)]
+            thick &= image[np.uint64(first + ahead)] == image[np.uint64(first + rival)]
     return thick
 
 
 @kernel
-def pick(
-    image: np.ndarray,
-    layout: np.ndarray,
-    points: np.ndarray,
-    padding: int,
-    fill: np.ndarray,
-    out: np.ndarray,
-    to: int,
-    vote: bool,
+def nearest(
+    image: np.ndarray, layout: np.ndarray, points: np.ndarray, padding: int, fill: np.ndarray, out: np.ndarray, to: int
 ) -> None:
-    """As ``gather.blend``, but as ``"nearest"``, or ``"label"`` if ``vote``. Any dtype comes viewed as integers."""
-    place, voxels, ways = np.zeros(6 * _ROW, np.float32), np.empty(BLOCK, np.uint64), np.empty(2 * _ROW, np.int32)
-    signs, contested = np.zeros(BLOCK, np.uint8), np.empty(BLOCK, np.uint16)
-    axes, onward = (_axis(layout, 0), _axis(layout, 1), _axis(layout, 2)), np.uint64(3 * layout[1, 1])
-    eights = signs.view(np.uint64)
+    """As ``gather.blend``, but copy the nearest voxel. Any dtype comes viewed as integers."""
+    (cells, _, fractions), steps = gather.scratch(), gather.steps_of(layout)
     for at in range(0, points.shape[1], BLOCK):
-        count, left, start = min(BLOCK, points.shape[1] - at), np.uint64(0), to + at
-        _nearest(points, at, layout, padding, voxels[:count], place)
-        for n in range(count if vote else 0):
-            ways[n], ways[_ROW + n] = _line(place, n, axes, 1), _line(place, n, axes, -1)
+        count = min(BLOCK, points.shape[1] - at)
+        gather.place(points, at, layout, padding, cells[:count], fractions)
+        for n in range(count):
+            cells[n] += _offset(_sides(fractions, n)[0], steps)
         for channel in range(layout[0, 0]):
-            values, part = image[channel * layout[1, 0] :], out[channel, start:]
-            for n in range(0 if vote else count):
-                prefetch(values, voxels[n] + onward)
-                part[n] = values[voxels[n]]
-            for n in range(count if vote else 0):
-                voxel = voxels[n]
-                prefetch(values, voxel + onward)
-                own, ahead, behind = (
-                    values[voxel],
-                    values[voxel + np.uint64(ways[n])],
-                    values[voxel + np.uint64(ways[_ROW + n])],
-                )
-                part[n] = own
-                signs[n] |= (ahead != own) | (behind != own) << 1
-        for group in range(BLOCK // 8 if vote else 0):
-            if eights[group]:
-                for n in range(8 * group, 8 * group + 8):
-                    contested[left] = n
-                    left += np.uint64(signs[np.uint64(n)] == 1)
-                eights[group] = 0
-        lost = np.uint64(0)
-        for m in range(np.int64(left)):
-            n = contested[lost] = contested[m]
-            lost += np.uint64(_outvoted(image, layout, axes, place, n, (voxels[n], voxels[n] + np.uint64(ways[n]))))
-        for n in contested[:lost]:
-            pair = voxels[n], voxels[n] + np.uint64(ways[n])
-            source = pair[1] if _thick(image, layout, axes, place, n, pair) else pair[0]
-            for channel in range(layout[0, 0]):
-                out[channel, start + n] = image[np.uint64(channel * layout[1, 0]) + source]
-        for channel in range(layout[0, 0] if padding == FILL else 0):
-            pad(points, at, layout, fill[0], out[channel, start : start + count])
+            values, part = image[channel * layout[1, 0] :], out[channel, to + at : to + at + count]
+            for n in range(count):
+                gather.look_ahead(values, steps, cells[n])
+                part[n] = values[cells[n]]
+            if padding == gather.FILL:
+                gather.pad(points, at, layout, fill[0], part)
+
+
+@kernel
+def label(
+    image: np.ndarray, layout: np.ndarray, points: np.ndarray, padding: int, fill: np.ndarray, out: np.ndarray, to: int
+) -> None:
+    """As ``nearest``, but for the few voxels that are outvoted between two thick structures."""
+    (cells, starts, fractions), steps = gather.scratch(), gather.steps_of(layout)
+    corners, unlike, losers = np.empty(8 * ROW, image.dtype), np.zeros(BLOCK, np.uint32), np.empty_like(starts)
+    lost, far = losers.view(np.uint8), corners[4 * ROW if steps[0] else 0 :]
+    for at in range(0, points.shape[1], BLOCK):
+        count, start, mixed = min(BLOCK, points.shape[1] - at), to + at, False
+        gather.place(points, at, layout, padding, cells[:count], fractions)
+        by_runs = runs.find(cells[:count], layout, len(image), starts)
+        for channel in range(layout[0, 0]):
+            _collect(image[channel * layout[1, 0] :], steps, cells[:count], starts, by_runs, corners)
+            mixed |= _compare(corners, far, fractions, unlike, out[channel, start : start + count])
+        for n in range(BLOCK if mixed else 0):
+            lost[n], unlike[n] = _outvoted(unlike[n], fractions, n), 0
+        for group in range(BLOCK // 64 if mixed else 0):
+            bits = runs.as_bits(losers, group)
+            while bits:
+                n, bits = runs.next_bit(bits, group)
+                sides = _sides(fractions, np.int64(n))
+                own, rival = cells[n] + _offset(sides[0], steps), cells[n] + _offset(sides[1], steps)
+                i = _axis(points, at + np.int64(n), layout, padding, 0, sides)
+                j = _axis(points, at + np.int64(n), layout, padding, 1, sides)
+                k = _axis(points, at + np.int64(n), layout, padding, 2, sides)
+                source = rival if _thick(image, layout, np.int64(own), np.int64(rival), i, j, k) else own
+                for channel in range(layout[0, 0]):
+                    out[channel, np.uint64(start) + n] = image[np.uint64(channel * layout[1, 0]) + source]
+        for channel in range(layout[0, 0] if padding == gather.FILL else 0):
+            gather.pad(points, at, layout, fill[0], out[channel, start : start + count])

@@ -14,6 +14,7 @@ from monai_geoaug.kernels.cpu import gather, picking
 from monai_geoaug.kernels.cpu.arrays import flat
 from monai_geoaug.kernels.types import Padding, Source
 
+_KERNELS = {"bilinear": gather.blend, "nearest": picking.nearest, "label": picking.label}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -48,7 +49,7 @@ class Reader:
 
     def __init__(self, source: Source, shape: Sequence[int]) -> None:
         self._dtype, self._shape = source.values.dtype, shape
-        self._blended, self._vote = source.mode == "bilinear", source.mode == "label"
+        self._blended, self._kernel = source.mode == "bilinear", _KERNELS[source.mode]
         self._image, self._layout = storage(_readable(source.values, self._blended))
         # numpy asks for huge pages, which makes the first write to a large output much cheaper than torch's.
         self._out = np.empty((self._layout[0, 0], math.prod(shape)), self._image.dtype)
@@ -60,10 +61,7 @@ class Reader:
     def read(self, points: np.ndarray, to: int) -> None:
         if self._exact:
             self._exact.read(points, to)
-        if self._blended:
-            gather.blend(self._image, self._layout, points, *self._arguments, to)
-        else:
-            picking.pick(self._image, self._layout, points, *self._arguments, to, self._vote)
+        self._kernel(self._image, self._layout, points, *self._arguments, to)
 
     def result(self) -> Tensor:
         out = torch.from_numpy(self._out.reshape(len(self._out), *self._shape))
