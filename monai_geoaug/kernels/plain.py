@@ -160,10 +160,14 @@ def _cells(source: Source, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     return lows, fractions
 
 
+def _at(values: Tensor, voxels: Sequence[Any]) -> Tensor:
+    return values[:, *voxels]
+
+
 def _corners(values: Tensor, lows: Sequence[Tensor]) -> list[Tensor]:
     """The values at the 2^dims voxels around each point, first axis slowest."""
     ends = [(low, low + (size > 1)) for low, size in zip(lows, values.shape[1:], strict=True)]
-    return [values[:, *corner] for corner in itertools.product(*ends)]
+    return [_at(values, corner) for corner in itertools.product(*ends)]
 
 
 def _blend(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
@@ -173,7 +177,7 @@ def _blend(corners: list[Tensor], fractions: Sequence[Tensor]) -> Tensor:
 
 
 def _nearest(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) -> Tensor:
-    return values[:, *(low + (fraction >= 0.5) for low, fraction in zip(lows, fractions, strict=True))]
+    return _at(values, [low + (fraction >= 0.5) for low, fraction in zip(lows, fractions, strict=True)])
 
 
 def _label(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) -> Tensor:
@@ -197,7 +201,7 @@ def _label(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) 
     nearest, step = torch.stack(list(lows)) + upper, torch.where(upper, -1, 1) * (2 * distance > distance.amax(0))
 
     def line(k: int) -> Tensor:
-        return values[:, *(x.clamp(0, size - 1) for x, size in zip(nearest + k * step, values.shape[1:], strict=True))]
+        return _at(values, [x.clamp(0, n - 1) for x, n in zip(nearest + k * step, values.shape[1:], strict=True)])
 
     own, rival = line(0), line(1)
     wins = _blend([(corner == rival).all(0).to(places.dtype) for corner in _corners(values, lows)], list(places)) > 0.5

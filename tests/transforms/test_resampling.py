@@ -38,14 +38,14 @@ def test_image_is_what_scipy_reads_at_the_same_places(scan, model):
     assert np.abs(out["image"][0].numpy() - expected)[kept].max() < 1e-3 * expected.max()
 
 
-def test_label_is_the_nearest_class_or_the_one_with_the_most_weight(scan, model):
-    out = with_ruler(model)(ruled(scan))
+def test_label_is_the_nearest_class_or_the_one_with_the_most_weight(scan):
+    out = with_ruler(rotate_range=[0.3] * 3)(ruled(scan))
     kept, read = interior(out["ruler"], scan["image"]), np.nan_to_num(indices_read(out["ruler"], scan["image"]))
     label, found = scan["label"][0].numpy(), out["label"][0].numpy()
     winner = np.argmax([ndimage.map_coordinates((label == n) * 1.0, read, order=1) for n in range(4)], 0)
     nearest = ndimage.map_coordinates(label, read, order=0)
     assert ((found != winner) & (found != nearest))[kept].sum() <= 2
-    assert (found != nearest)[kept].sum() > 20
+    assert (found != nearest)[kept].sum() > 0.5 * (winner != nearest)[kept].sum() > 10
 
 
 @pytest.mark.parametrize("mode", ["label", "nearest"])

@@ -7,7 +7,7 @@ from multiprocessing import forkserver
 from typing import Any
 
 import numba
-from numba import _dynfunc
+from numba import _dynfunc  # type: ignore[attr-defined]
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
@@ -54,7 +54,8 @@ class _HelperCompiler(Compiler):
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that is compiled into the kernels that call it. Python must not call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS)(function)
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+    return numba.njit(forceinline=True, pipeline_class=_HelperCompiler, **options)(function)
 
 
 def instructions(function: Callable[..., Any]) -> Any:

@@ -30,7 +30,8 @@ def as_bits(flags: np.ndarray, group: int) -> np.uint64:
 @helper
 def next_bit(bits: np.uint64, group: int) -> tuple[np.uint64, np.uint64]:
     """The index of the group's first flag that is set, and the bits that remain."""
-    return np.uint64(64 * group) + trailing_zeros(bits), bits & (bits - np.uint64(1))
+    first: np.uint64 = trailing_zeros(bits)  # type: ignore[call-arg]
+    return np.uint64(64 * group) + first, bits & (bits - np.uint64(1))
 
 
 @helper
@@ -61,7 +62,7 @@ def _vector_at(context: Any, builder: Any, kind: Any, array: Any, *offsets: Any)
 
 def _corners(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """A vector for each corner of a run's cells, first axis slowest. The arguments begin ``image, at, steps``."""
-    ends = [([], [builder.extract_value(values[2], axis)]) for axis in range(len(signature.args[2]))]
+    ends: list[Any] = [([], [builder.extract_value(values[2], axis)]) for axis in range(len(signature.args[2]))]
     return [
         builder.load(_vector_at(context, builder, signature.args[0], *values[:2], *itertools.chain(*way)), align=1)
         for way in itertools.product(*ends)
