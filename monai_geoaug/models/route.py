@@ -165,7 +165,7 @@ def realise(requests: Sequence[Request], count: FoldCount) -> list[Deformation]:
         for n in numbers:
             results[n] = _fold_free(requests[n])
 
-    threads.share(work, range(len(requests)))
+    threads.share(work, range(len(requests)), least_each=1)
     failures = [failed for _, failed in results.values()]
     count.add(len(requests), sum(failed > 0 for failed in failures), sum(failed > 1 for failed in failures))
     return [results[n][0] for n in range(len(requests))]

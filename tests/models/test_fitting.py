@@ -256,6 +256,7 @@ def test_nnunet_s_ignore_label_guides_nothing(tmp_path):
         (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "ignore": value}}))
         fitter = Fitter(Cohort(tmp_path / name), FitOptions(), Work())
         assert (fitter.scan(0).label[:20] == -1).all()
-        assert fitter.subject(fitter.scan(0), labels=True, anatomy=[1, 2, 3]).trust is None
+        guided, blind = (fitter.subject(fitter.scan(0), anatomy=anatomy) for anatomy in ([1, 2, 3], None))
+        assert torch.equal(guided.onto(guided.grid)[1], blind.onto(blind.grid)[1])
         momenta.append(fitter.run().scans["momenta"])
     assert torch.equal(*momenta)

@@ -16,12 +16,10 @@ def _pool() -> ThreadPoolExecutor:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # A pool's threads do not survive a fork.
 
-_JOBS_PER_THREAD = 4
 
-
-def share(work: Callable[[Iterator[int]], None], jobs: range) -> None:
+def share(work: Callable[[Iterator[int]], None], jobs: range, least_each: int = 4) -> None:
     """Run ``work`` on as many threads as torch may use. Each takes its jobs from one common iterator."""
-    threads = min(torch.get_num_threads(), len(jobs) // _JOBS_PER_THREAD)
+    threads = min(torch.get_num_threads(), len(jobs) // least_each)
     remaining = iter(jobs)
     others = [_pool().submit(work, remaining) for _ in range(threads - 1)]
     work(remaining)
