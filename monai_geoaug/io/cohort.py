@@ -92,7 +92,7 @@ class Cohort:
         scan = scan_of(realised(item[self._image_key], name), name)
         if self._labels and self._label_key in item:
             label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
-            scan = labelled(scan, realised(item[self._label_key], label_name), label_name, self._label_affine)
+            scan = labelled(scan, realised(item[self._label_key], label_name, "label"), label_name, self._label_affine)
         return replace(scan, scan_id=self._ids[index], group=self._groups[index])
 
     def name(self, index: int) -> str:

@@ -70,10 +70,10 @@ def as_scan(image: Any, name: str = "the image") -> Scan:
     return scan_of(realised(image, name), name)
 
 
-def realised(image: Any, name: str) -> Image:
+def realised(image: Any, name: str, kind: files.Kind = None) -> Image:
     """An image in memory, on the CPU and with its lazy operations applied."""
     if files.paths_in(image):
-        return read_image(image)
+        return read_image(image, kind)
     if not isinstance(image, Image):
         raise TypeError(f"Expected {name} to be a path, a tensor or an array, not {type(image).__name__}.")
     if isinstance(image, MetaTensor) and image.pending_operations:

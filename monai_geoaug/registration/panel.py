@@ -60,7 +60,10 @@ class Panel:
         """``labels`` are the scans' segmentations as the user gave them."""
         names = [f"the label of {scan.name}" for scan in scans]
         grids = [scan.label_grid or scan.grid for scan in scans]
-        arrays = list(map(label_values, map(realised, labels, names, strict=True), grids, names, strict=True))
+        arrays = [
+            label_values(realised(own, name, "label"), grid, name)
+            for own, grid, name in zip(labels, grids, names, strict=True)
+        ]
         palette, indices = numbered(arrays, names)
         sources = []
         for scan, array, classes, grid, name in zip(scans, arrays, indices, grids, names, strict=True):

@@ -67,7 +67,7 @@ def read_case(
     scan = scan_of(image, name)
     if "label" in entry:
         label_name = name_of(entry["label"], f"the label of {name}")
-        label = realised(entry["label"], label_name)
+        label = realised(entry["label"], label_name, "label")
         scan = labelled(scan, label, label_name, label_affine)
     tie = model.tie(image, scan_id=entry["id"], group=entry["group"], device=device)
     return Case(image, label, scan, tie, layout_of(scan))
