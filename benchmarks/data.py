@@ -14,7 +14,7 @@ from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged, Resized
 
 from monai_geoaug import GeodesicSubspace
 from monai_geoaug.io.phantoms import write_phantoms
-from monai_geoaug.registration.guide import dice
+from monai_geoaug.registration.label_loss import dice
 
 KEYS = ["image", "label"]
 RUNS = Path("runs")

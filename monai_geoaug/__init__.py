@@ -1,19 +1,16 @@
 """Learned, invertible, fold-free deformation augmentation for MONAI."""
 
 from monai_geoaug.geometry import Deformation, GaussianMetric, SobolevMetric
+from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.inferers import GeodesicTTAInferer, Prediction
-from monai_geoaug.models import (
-    GeodesicSubspace,
-    Model,
-    PlacementError,
-    RandomGeodesics,
-    ShapeStatistics,
-    Tie,
-    load_model,
-)
-from monai_geoaug.models.mgaug import JointSettings, MGAug, TrainingSettings, train_jointly
-from monai_geoaug.registration import RegistrationSettings, propagate_labels, register
+from monai_geoaug.label_fusion.propagation import propagate_labels
+from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics, load_model
+from monai_geoaug.models.mgaug import MGAug, TrainingSettings
+from monai_geoaug.placement.tie import Tie
+from monai_geoaug.registration import RegistrationSettings, register
 from monai_geoaug.report import preview
+from monai_geoaug.training.settings import JointSettings
+from monai_geoaug.training.trainer import train_jointly
 from monai_geoaug.transforms.align import GeodesicAlignD, GeodesicAlignd, GeodesicAlignDict
 from monai_geoaug.transforms.appearance import (
     RandGeodesicAppearanceD,

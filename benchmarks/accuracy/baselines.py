@@ -11,8 +11,8 @@ from torch import Tensor
 
 from benchmarks.accuracy.network import Augment
 from monai_geoaug import Deformation, kernels
+from monai_geoaug.augment.affine_ranges import Motion
 from monai_geoaug.geometry import Grid, images
-from monai_geoaug.geometry.motion import Motion
 from monai_geoaug.kernels import LatticeMap
 
 Field = Callable[[Grid, np.random.RandomState], Tensor]

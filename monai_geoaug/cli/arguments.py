@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from monai_geoaug.io.discovery import files_of, paired_files
+from monai_geoaug.atlas.cohort import FitOptions
 from monai_geoaug.io.files import paths_in
-from monai_geoaug.io.splits import Fold
+from monai_geoaug.io.listing.discovery import files_of, paired_files
+from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, load_model
-from monai_geoaug.models.fit import FitOptions
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.report.cases import listed
 

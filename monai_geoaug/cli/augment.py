@@ -22,7 +22,7 @@ from monai_geoaug.geometry.images import in_dims, shaped_like, voxels
 from monai_geoaug.io import atomic_path, read_image, write_field, write_like
 from monai_geoaug.io.files import Kind, paths_in
 from monai_geoaug.io.fingerprints import digest, of_path
-from monai_geoaug.io.headers import check_exists
+from monai_geoaug.io.formats.headers import check_exists
 from monai_geoaug.io.writing import channel_counts
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.report.cases import Case, listed, read_case

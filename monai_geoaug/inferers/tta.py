@@ -13,17 +13,18 @@ from monai.inferers import Inferer, SimpleInferer
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from monai_geoaug.geometry import Deformation, Grid, batches, images
-from monai_geoaug.geometry.motion import Motion, Range
+from monai_geoaug import metatensor
+from monai_geoaug.augment.affine_ranges import Motion, Range
+from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.inferers import scores, views
 from monai_geoaug.inferers.arguments import Arguments, Call, moved
 from monai_geoaug.inferers.fusion import Fusion, Rule
 from monai_geoaug.inferers.scores import Activation
 from monai_geoaug.kernels import Source, as_device
-from monai_geoaug.models import Tie
 from monai_geoaug.models.base import Placed, check_draw_options
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.models.route import Request, realise
+from monai_geoaug.placement.tie import Tie
 
 type Run = Callable[[Tensor, Call], Any]
 type Ties = Tie | Tensor | Sequence[Tie | Tensor] | None
@@ -182,7 +183,7 @@ class GeodesicTTAInferer(Inferer):
     @torch.no_grad()
     def _fuse(self, inputs: Tensor, run: Run, call: Call, tie: Ties, *, details: bool) -> _Fused:
         # Scans are placed where they are, since one in memory is recognised by its voxels on the host.
-        scans = batches.split(inputs, "the input")
+        scans = metatensor.split(inputs, "the input")
         placed = [
             views.blind_placement(self.model, scan, own, self.device or scan.device)
             for scan, own in zip(scans, _one_each(tie, len(scans)), strict=True)

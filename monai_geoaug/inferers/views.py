@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
+from monai_geoaug.augment.path import Request, Route
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis, homogeneous
 from monai_geoaug.geometry.provenance import with_trusted_affine
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Accumulate, Source
-from monai_geoaug.models import Model, Tie
+from monai_geoaug.models import Model
 from monai_geoaug.models.base import Placed
-from monai_geoaug.models.route import Request, Route
+from monai_geoaug.placement.tie import Tie
 
 _CANDIDATES = 4
 _SHIFT_VOXELS = 2.0

@@ -9,13 +9,14 @@ import numpy as np
 
 from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine
-from monai_geoaug.io import discovery, files
+from monai_geoaug.io import files
 from monai_geoaug.io.fingerprints import group_name, of_id, of_path
-from monai_geoaug.io.headers import check_exists
+from monai_geoaug.io.formats.headers import check_exists
 from monai_geoaug.io.identity import recorded_fingerprints
+from monai_geoaug.io.listing import discovery
+from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.io.preprocessing import Preprocessing
 from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
-from monai_geoaug.io.splits import Fold
 
 
 class Cohort:

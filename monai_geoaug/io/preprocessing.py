@@ -23,7 +23,7 @@ from monai.transforms import (
 from monai.transforms.compose import execute_compose
 
 from monai_geoaug.io import files
-from monai_geoaug.io.headers import check_file
+from monai_geoaug.io.formats.headers import check_file
 from monai_geoaug.io.reading import file_layout, read_image
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,9 @@ from monai.utils import MetaKeys, SpaceKeys
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from monai_geoaug.geometry.images import voxels
-from monai_geoaug.io import dicom, files, nrrds, pictures, sitk
-from monai_geoaug.io.headers import check_exists, check_header, check_series, load_header
+from monai_geoaug.io import files
+from monai_geoaug.io.formats import dicom, nrrds, pictures, sitk
+from monai_geoaug.io.formats.headers import check_exists, check_header, check_series, load_header
 
 
 def read_image(path: files.PathLike | Sequence[files.PathLike], kind: files.Kind = None) -> MetaTensor:

@@ -20,8 +20,9 @@ from monai_geoaug.geometry.deformation import Deformation
 from monai_geoaug.geometry.grid import flat_axis
 from monai_geoaug.geometry.images import file_name, voxels
 from monai_geoaug.geometry.provenance import is_unplaced
-from monai_geoaug.io import files, nifti, nrrds, pictures, sitk
-from monai_geoaug.io.headers import load_header
+from monai_geoaug.io import files
+from monai_geoaug.io.formats import nifti, nrrds, pictures, sitk
+from monai_geoaug.io.formats.headers import load_header
 from monai_geoaug.io.reading import file_layout, read_image
 
 _LOSSLESS_PICTURES = (".png", ".bmp")

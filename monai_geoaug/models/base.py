@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_geoaug.augment.path import FoldCount, Request, Route, realise
 from monai_geoaug.geometry import Deformation, Grid
 from monai_geoaug.geometry.images import Image, file_name, voxels
 from monai_geoaug.geometry.provenance import LabelAffine, PlacementError, believed_grid, companion_grid, grid_in
-from monai_geoaug.io import read_image
-from monai_geoaug.models import signature, storage
-from monai_geoaug.models.route import FoldCount, Request, Route, realise
-from monai_geoaug.models.storage import State
-from monai_geoaug.models.tie import Tie
+from monai_geoaug.io import read_image, storage
+from monai_geoaug.io.storage import State
+from monai_geoaug.placement import signature
+from monai_geoaug.placement.tie import Tie
 
 
 class UnknownScanError(PlacementError):

@@ -12,6 +12,11 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from monai_geoaug.atlas.atlas import Atlas
+from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.fitting import cohort_of, with_maps
+from monai_geoaug.augment.path import Route
+from monai_geoaug.execution.executor import Tensors, joined
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import moved
 from monai_geoaug.geometry.images import Image, file_name, voxels
@@ -20,18 +25,13 @@ from monai_geoaug.geometry.provenance import PlacementError, believed_grid, grid
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.io.fingerprints import of_id, of_path
 from monai_geoaug.io.identity import contents, fingerprints_of
-from monai_geoaug.io.splits import Fold
-from monai_geoaug.models import readers, signature
+from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models.base import Model, Placed, UnknownScanError, loaded
-from monai_geoaug.models.fit import Fit
-from monai_geoaug.models.fitting import cohort_of, with_maps
-from monai_geoaug.models.route import Route, pose_log
-from monai_geoaug.models.tie import Tie
-from monai_geoaug.registration.atlas import Atlas
+from monai_geoaug.placement import readers, signature
+from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import subject_of
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors, joined
 
 _SHORTLIST = 3
 _RIVALS, _TEMPLATE_PROBES = 16, 600

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from monai_geoaug.models import storage, validation
+from monai_geoaug.io import storage
+from monai_geoaug.models import validation
 from monai_geoaug.models.base import Model
 from monai_geoaug.models.mgaug import MGAug
 from monai_geoaug.models.random import RandomGeodesics

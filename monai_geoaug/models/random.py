@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from monai_geoaug.augment.path import Route
 from monai_geoaug.geometry import GaussianMetric, Grid, Metric, ShapeSpace
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.metric import metric_config, metric_from
 from monai_geoaug.geometry.provenance import grid_in, loaded_grid, went_through
+from monai_geoaug.io.storage import State
 from monai_geoaug.models.base import Model, loaded
-from monai_geoaug.models.route import Route
-from monai_geoaug.models.storage import State
-from monai_geoaug.models.tie import Tie
+from monai_geoaug.placement.tie import Tie
 
 _CELLS = 16  # Along the side of a cube as large as the scan.
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.models.fit import Fit
+from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.io.storage import State
 from monai_geoaug.models.fitted import FittedModel
-from monai_geoaug.models.storage import State
-from monai_geoaug.models.tie import Tie
+from monai_geoaug.placement.tie import Tie
 lazy from monai_geoaug.models import loading
 
 _LEAST_SCANS = 10

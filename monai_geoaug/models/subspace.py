@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_geoaug.atlas import pairwise
+from monai_geoaug.atlas.cohort import Fit, FitOptions
+from monai_geoaug.atlas.fitting import Fitter, cohort_of, working
+from monai_geoaug.augment.path import Route
+from monai_geoaug.execution.executor import Tensors, Work
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.geometry.provenance import LabelAffine, PlacementError
 from monai_geoaug.io import Cohort, Scan
-from monai_geoaug.io.splits import Fold
-from monai_geoaug.models import pairwise
+from monai_geoaug.io.listing.splits import Fold
+from monai_geoaug.io.storage import State
 from monai_geoaug.models.base import loaded
-from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.fitted import FittedModel
-from monai_geoaug.models.fitting import Fitter, cohort_of, working
-from monai_geoaug.models.route import Route, pose_log
-from monai_geoaug.models.storage import State
-from monai_geoaug.models.tie import Tie
+from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors, Work
 
 
 def _mix(momenta: Tensor, logs: np.ndarray, chosen: list[int], rng: np.random.RandomState) -> tuple[Tensor, np.ndarray]:

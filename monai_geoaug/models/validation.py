@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_geoaug.atlas.cohort import Fit
 from monai_geoaug.geometry import Grid, ShapeSpace
 from monai_geoaug.geometry.metric import metric_from
-from monai_geoaug.models import signature
+from monai_geoaug.io.storage import State
 from monai_geoaug.models.base import Model
-from monai_geoaug.models.fit import Fit
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.mgaug import MGAug
 from monai_geoaug.models.mgaug.network import Network, Sizes
 from monai_geoaug.models.mgaug.settings import MOST_MODES, MOST_WIDTH
-from monai_geoaug.models.storage import State
+from monai_geoaug.placement import signature
 
 _HUGE = 1e12
 _MOST_SIDE = 2048  # Of a template or a lattice, along which matrices are dense.

@@ -1,7 +1,6 @@
-"""Affine and LDDMM registration, templates of a cohort, and labels carried between scans."""
+"""Affine and LDDMM registration of a moving image to fixed ones."""
 
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import register
-from monai_geoaug.registration.propagation import propagate_labels
 
-__all__ = ["RegistrationSettings", "propagate_labels", "register"]
+__all__ = ["RegistrationSettings", "register"]

@@ -10,7 +10,7 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import Source
-from monai_geoaug.registration.descent import minimise
+from monai_geoaug.registration.lbfgs import minimise
 from monai_geoaug.registration.search import starts
 from monai_geoaug.registration.similarity import MEASURES, Similarity
 from monai_geoaug.registration.volume import Subject

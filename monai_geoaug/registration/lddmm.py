@@ -10,13 +10,14 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import GaussianMetric, Grid, Metric, ShapeSpace
+from monai_geoaug.geometry.filters import linear_windows
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.geometry.metric import metric_config, metric_from
 from monai_geoaug.kernels import Source
-from monai_geoaug.registration.descent import minimise
-from monai_geoaug.registration.guide import label_loss
+from monai_geoaug.registration.label_loss import label_loss
+from monai_geoaug.registration.lbfgs import minimise
 from monai_geoaug.registration.similarity import MEASURES, Similarity
-from monai_geoaug.registration.volume import Subject, linear_windows
+from monai_geoaug.registration.volume import Subject
 
 CELLS_PER_STEP = 2.5
 """How far a step may carry a point while images are matched, which needs less accuracy than a draw."""

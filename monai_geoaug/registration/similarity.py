@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.registration.volume import gaussian_windows
+from monai_geoaug.geometry.filters import gaussian_windows
 
 type Similarity = Literal["lncc", "ssd", "mi"]
 type Loss = Callable[[Tensor], Tensor]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid
+from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.geometry.grid import moved
 from monai_geoaug.kernels import LatticeMap, Mode, Source
 from monai_geoaug.registration.padding import Box, box_around
@@ -18,24 +19,6 @@ _BLANK_SLICE = 0.12  # A slice that varies less than this share of the most vari
 # Anatomy whose end slices vary this much has flat faces. Without a margin of some voxels, its box would show no edge.
 _FLAT_FACE = 0.7
 _FACE_MARGIN = 2
-
-
-@functools.lru_cache(maxsize=256)
-def _windows(old: int, new: int, sigma: float) -> np.ndarray:
-    offsets = ((np.arange(new) + 0.5) * old / new - 0.5)[:, None] - np.arange(old)
-    weights = np.exp(-0.5 * np.square(offsets / sigma)) * (np.abs(offsets) <= 3 * sigma + 0.5)
-    return weights / weights.sum(1, keepdims=True)
-
-
-def gaussian_windows(old: int, new: int, sigma: float, like: Tensor) -> Tensor:
-    """The (new, old) matrix that averages an axis around ``new`` evenly spread centres. ``sigma`` is in old voxels."""
-    return kernels.upload(_windows(old, new, max(float(sigma), 0.1)), like)
-
-
-def linear_windows(old: int, new: int, like: Tensor) -> Tensor:
-    """The (new, old) matrix that interpolates an axis as a lattice map does."""
-    centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
-    return kernels.upload(np.maximum(1 - np.abs(centres[:, None] - np.arange(old)), 0), like)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.files import names_file, paths_in
+from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.io.scan import labelled, realised, scan_of
-from monai_geoaug.io.splits import Fold
-from monai_geoaug.models import Model, Tie
+from monai_geoaug.models import Model
 from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.placement.tie import Tie
 from monai_geoaug.report.planes import Layout, layout_of
 
 

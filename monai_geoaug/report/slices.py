@@ -10,9 +10,10 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid
+from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.io import Scan
 from monai_geoaug.kernels import Source
-from monai_geoaug.registration.volume import Volume, gaussian_windows
+from monai_geoaug.registration.volume import Volume
 from monai_geoaug.report.planes import Plane
 
 _TAIL = 0.005

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.augment.path import FoldCount, Request, realise
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort
-from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics, Tie
-from monai_geoaug.models.fit import Fit
+from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.mgaug import MGAug
-from monai_geoaug.models.route import FoldCount, Request, realise
+from monai_geoaug.placement.tie import Tie
 from monai_geoaug.report.cases import listed, template_cases
 
 _DRAWS = 32

@@ -10,8 +10,9 @@ from monai.transforms import MapTransform
 
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, check_label_affine, grid_in
+from monai_geoaug.metatensor import output, ready
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable, output, ready
+from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable
 
 
 class GeodesicAlignd(MapTransform):

@@ -7,10 +7,10 @@ import numpy as np
 from monai.config import KeysCollection
 
 from monai_geoaug.geometry import images
-from monai_geoaug.io.splits import Fold
-from monai_geoaug.models.appearance import donors_of, lend
+from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike
+from monai_geoaug.synthesis.appearance import donors_of, lend
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 
 

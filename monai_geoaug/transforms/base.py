@@ -11,17 +11,17 @@ from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 from torch import Tensor
 
+from monai_geoaug.augment.affine_ranges import Motion, Range
+from monai_geoaug.augment.detail import check_detail, with_detail
+from monai_geoaug.augment.path import Request, realise
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis
-from monai_geoaug.geometry.motion import Motion, Range
 from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, grid_in, kept_metadata
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
 from monai_geoaug.models.base import Placed, check_draw_options
-from monai_geoaug.models.detail import check_detail, with_detail
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.models.route import Request, realise
 from monai_geoaug.transforms import keys, records
 from monai_geoaug.transforms.keys import Reading
 from monai_geoaug.transforms.randomness import SeededTransform

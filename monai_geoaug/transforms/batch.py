@@ -6,7 +6,8 @@ from typing import Any
 from monai.data import MetaTensor
 from torch import Tensor
 
-from monai_geoaug.geometry import batches, images
+from monai_geoaug import metatensor
+from monai_geoaug.geometry import images
 from monai_geoaug.transforms import records
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 from monai_geoaug.transforms.keys import IMAGE_KEYS
@@ -33,10 +34,12 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
                     f"{key!r} is one volume, not a batch. Put RandGeodesicBatchd after the loader, or use "
                     "RandGeodesicDeformd inside the dataset."
                 )
-        columns: dict[Hashable, Sequence[Any]] = {key: batches.split(batch, repr(key)) for key, batch in given.items()}
+        columns: dict[Hashable, Sequence[Any]] = {
+            key: metatensor.split(batch, repr(key)) for key, batch in given.items()
+        }
         for key in IMAGE_KEYS:
             if key not in columns and isinstance(data.get(key), Tensor):
-                columns[key] = batches.split(data[key], repr(key))
+                columns[key] = metatensor.split(data[key], repr(key))
         for key in (self.tie_key, self.id_key):
             if key in data:
                 columns[key] = data[key].as_subclass(Tensor).cpu() if isinstance(data[key], Tensor) else data[key]
@@ -69,7 +72,7 @@ def _is_one_volume(image: Any) -> bool:
 def _collated(
     data: Mapping[Hashable, Any], items: Sequence[Mapping[Hashable, Tensor]], values: Mapping[Hashable, Tensor]
 ) -> dict[Hashable, Any]:
-    return {**data, **{key: batches.joined([item[key] for item in items], values[key], data[key]) for key in values}}
+    return {**data, **{key: metatensor.joined([item[key] for item in items], values[key], data[key]) for key in values}}
 
 
 RandGeodesicBatchD = RandGeodesicBatchDict = RandGeodesicBatchd

@@ -13,16 +13,16 @@ from monai.utils import ImageMetaKey
 from torch import Tensor
 
 from monai_geoaug import kernels
+from monai_geoaug.augment import centres
+from monai_geoaug.augment.path import realise
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import moved
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
+from monai_geoaug.metatensor import ready
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.models.route import realise
-from monai_geoaug.transforms import centres
 from monai_geoaug.transforms.base import Draw, Sample
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
-from monai_geoaug.transforms.keys import ready
 
 _MOST_PATCHES = 65_536
 

@@ -10,11 +10,11 @@ from monai.transforms import MapTransform
 from monai.utils import TransformBackends
 from torch import Tensor
 
+from monai_geoaug.augment.affine_ranges import Range
 from monai_geoaug.geometry.images import Image
-from monai_geoaug.geometry.motion import Range
 from monai_geoaug.geometry.provenance import LabelAffine
-from monai_geoaug.models import Tie
 from monai_geoaug.models.loading import ModelLike
+from monai_geoaug.placement.tie import Tie
 from monai_geoaug.transforms.base import Draw, GeodesicTransform, Sample, Sizes
 from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, edge_key, readings
 

@@ -1,18 +1,14 @@
 """What each key of a dictionary is, and where it lies."""
 
-import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from monai.data import MetaTensor, get_track_meta
-from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import issequenceiterable
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from monai_geoaug.geometry import images
-from monai_geoaug.geometry.images import Image
 from monai_geoaug.kernels import Mode, Padding
 
 TIE_KEY = "geodesic_tie"
@@ -70,35 +66,9 @@ def check_usable(device: torch.device | None) -> None:
         )
 
 
-def ready(image: Any, key: Hashable) -> Tensor:
-    """The image as a tensor, with lazy operations applied. Whether it has metadata is unchanged."""
-    if not isinstance(image, Image):
-        raise TypeError(
-            f"{key!r} holds a {type(image).__name__}, not an image. Put LoadImaged ahead of this transform."
-        )
-    if not isinstance(image, MetaTensor):
-        image = images.voxels(image)
-    elif image.pending_operations:
-        image = apply_pending_transforms(images.with_metadata(image.as_tensor(), image, pending=True), None)
-    return image
-
-
 def on_device(values: Tensor, device: torch.device | None) -> Tensor:
     check_usable(device)
     return values if device is None else values.to(device, non_blocking=device.type != "cpu")
-
-
-@functools.cache
-def _blank(axes: int) -> MetaTensor:
-    """The metadata that MONAI gives a plain tensor."""
-    return MetaTensor(torch.empty((0,) * axes, device="cpu"))
-
-
-def output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
-    """``values`` as a MONAI transform returns them: a new MetaTensor, unless metadata is switched off."""
-    if not get_track_meta():
-        return values
-    return images.with_metadata(values, like if isinstance(like, MetaTensor) else _blank(like.ndim), regrid)
 
 
 def edge_key(keys: Collection[Hashable], readings: Mapping[Hashable, Reading]) -> Hashable:

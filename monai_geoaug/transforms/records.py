@@ -14,7 +14,7 @@ from torch import Tensor
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Mode, Padding
-from monai_geoaug.transforms.keys import output, ready
+from monai_geoaug.metatensor import output, ready
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import torch
 from monai.data import Dataset
 
 from monai_geoaug.io import list_items
-from monai_geoaug.io.discovery import ignore_label
+from monai_geoaug.io.listing.discovery import ignore_label
 
 
 def images(data, **options):

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from monai_geoaug import GeodesicAlignd, GeodesicSubspace, RandGeodesicDeformd, ShapeStatistics, load_model
+from monai_geoaug.io import storage
 from monai_geoaug.io.phantoms import phantom
-from monai_geoaug.models import storage
 
 
 @pytest.fixture

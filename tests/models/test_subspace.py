@@ -11,7 +11,7 @@ from monai_geoaug import GeodesicSubspace, PlacementError, load_model
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous, moved
 from monai_geoaug.io.phantoms import phantom
-from monai_geoaug.registration.guide import dice
+from monai_geoaug.registration.label_loss import dice
 
 
 def overlap_with(model, deformation, source, target):

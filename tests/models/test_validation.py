@@ -17,8 +17,7 @@ import torch
 
 from monai_geoaug import GeodesicSubspace, JointSettings, MGAug, TrainingSettings, load_model, train_jointly
 from monai_geoaug.geometry.provenance import PlacementError
-from monai_geoaug.io import read_image
-from monai_geoaug.models import storage
+from monai_geoaug.io import read_image, storage
 
 RELEASED = Path(__file__).parent / "released" / "1"
 ROUNDS = 100

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from monai_geoaug import propagate_labels
-from monai_geoaug.registration import propagation
+from monai_geoaug.label_fusion import propagation
 
 
 def resave(path, change, to=None):

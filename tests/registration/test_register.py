@@ -8,8 +8,8 @@ from monai_geoaug import RandomGeodesics, RegistrationSettings, register
 from monai_geoaug.geometry import Grid, affine
 from monai_geoaug.geometry.grid import about, homogeneous, moved
 from monai_geoaug.io.phantoms import phantom
-from monai_geoaug.registration.descent import minimise
-from monai_geoaug.registration.guide import dice
+from monai_geoaug.registration.label_loss import dice
+from monai_geoaug.registration.lbfgs import minimise
 
 
 def overlap(left, right):

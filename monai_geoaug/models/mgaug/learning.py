@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_geoaug.models.fit import Fit
-from monai_geoaug.models.fitting import Fitter
+from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.fitting import Fitter
+from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings
 from monai_geoaug.models.mgaug.shapes import levers
 from monai_geoaug.models.mgaug.start import warm_start
 from monai_geoaug.models.mgaug.training import train
-from monai_geoaug.registration.work import Tensors
 
 
 def learn(fitter: Fitter, fit: Fit, group: int, num_modes: int | None, settings: TrainingSettings) -> Network:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
+from monai_geoaug.atlas.atlas import Atlas, in_frame
+from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.geometry import affine
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import Source
 from monai_geoaug.models.mgaug.shapes import cells_of, packed, read, transformed, unpacked
-from monai_geoaug.registration.atlas import Atlas, in_frame
 from monai_geoaug.registration.lddmm import CELLS_PER_STEP
 from monai_geoaug.registration.similarity import MEASURES, squared_difference
 from monai_geoaug.registration.volume import Subject
-from monai_geoaug.registration.work import Tensors
 
 _MOST_VOXELS = 40_000  # Every scan is kept in memory at this size, and is compared thousands of times.
 

@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_geoaug.atlas.cohort import Fit, FitOptions
+from monai_geoaug.atlas.fitting import Fitter, cohort_of, working
+from monai_geoaug.augment.path import Route
 from monai_geoaug.geometry import SobolevMetric
 from monai_geoaug.geometry.provenance import LabelAffine
-from monai_geoaug.io.splits import Fold
+from monai_geoaug.io.listing.splits import Fold
+from monai_geoaug.io.storage import State
 from monai_geoaug.kernels import full_precision
-from monai_geoaug.models.fit import Fit, FitOptions
 from monai_geoaug.models.fitted import FittedModel
-from monai_geoaug.models.fitting import Fitter, cohort_of, working
-from monai_geoaug.models.mgaug.bound import likeliest_modes
+from monai_geoaug.models.mgaug.elbo import likeliest_modes
 from monai_geoaug.models.mgaug.learning import learn
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.sampler import Sampler
 from monai_geoaug.models.mgaug.settings import MOST_MODES, TrainingSettings, whole
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
-from monai_geoaug.models.route import Route, pose_log
-from monai_geoaug.models.storage import State
-from monai_geoaug.models.tie import Tie
+from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.volume import Subject
 

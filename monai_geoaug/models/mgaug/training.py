@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
-from monai_geoaug.models.mgaug.bound import Loss
+from monai_geoaug.execution.executor import Tensors, Work, digest
+from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings
-from monai_geoaug.registration.work import Tensors, Work, digest
 
 _CHECKPOINT_STEPS = 50
 _MOMENTS = "step", "exp_avg", "exp_avg_sq"

@@ -5,10 +5,10 @@ from monai.transforms import ScaleIntensityd
 from torch import nn
 
 from monai_geoaug import JointSettings, MGAug, load_model, train_jointly
-from monai_geoaug.geometry.motion import Motion
-from monai_geoaug.models.mgaug.joint.augmenter import spread
-from monai_geoaug.models.mgaug.joint.warping import applied_voxels, shown_voxels
-from monai_geoaug.models.route import Request, realise
+from monai_geoaug.augment.affine_ranges import Motion
+from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.training.trainable_model import spread
+from monai_geoaug.training.warping import applied_voxels, shown_voxels
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks.mgaug_modes import cohort
 from monai_geoaug import MGAug, TrainingSettings, load_model
-from monai_geoaug.io import as_scan
-from monai_geoaug.models import storage
+from monai_geoaug.io import as_scan, storage
 from monai_geoaug.registration.preparation import subject_of
 
 

@@ -12,7 +12,7 @@ from benchmarks.mgaug_modes import cohort
 from monai_geoaug import MGAug, TrainingSettings, load_model
 from monai_geoaug.io import as_scan
 from monai_geoaug.models.mgaug import training
-from monai_geoaug.models.mgaug.bound import Loss
+from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.registration.preparation import subject_of
 

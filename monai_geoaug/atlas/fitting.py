@@ -1,0 +1,245 @@
+"""Fit a cohort: build its templates, and register every scan to its own."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.atlas.atlas import Atlas, return_maps
+from monai_geoaug.atlas.cohort import Fit, FitOptions
+from monai_geoaug.atlas.template import atlas_around, build_atlas, miniature, with_labels
+from monai_geoaug.execution.executor import Tensors, Work, digest, joined, put
+from monai_geoaug.execution.ranks import process_group
+from monai_geoaug.io import Cohort, Scan, as_scan, group_name
+from monai_geoaug.placement.signature import signature_of
+from monai_geoaug.registration.pair import registering
+from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.volume import Subject
+
+_TEMPLATE_SCANS = {2: 64, 3: 24}
+_VOTERS = 24
+_UNKNOWN = -1  # The class of what nobody annotated. No negative class guides a registration.
+_NAMES_SHOWN = 5
+
+
+def cohort_of(data: Any, options: FitOptions, transform: Any = None, **arguments: Any) -> Cohort:
+    keys = {name: getattr(options, name) for name in ("image_key", "label_key", "id_key", "class_key")}
+    return Cohort(data, transform=transform, **keys, **arguments)
+
+
+def _task(cohort: Cohort, template: Any, settings: Sequence[Any]) -> dict[str, str]:
+    """Digests of what the processes of one fit must share. Paths may differ between machines, so they do not count."""
+    scans = [
+        (cohort.given(n), cohort[n].label)
+        if cohort.in_memory(n)
+        else (cohort.file_fingerprint(n), cohort.file_fingerprint(n, label=True))
+        for n in range(len(cohort))
+    ]
+    names = [(cohort.scan_id(n), cohort.group(n)) for n in range(len(cohort))]
+    # Machines round differently, so a transform is judged by the gist of one result.
+    first = cohort[0].image
+    given = template if isinstance(template, Mapping) else {} if template is None else {None: template}
+    return {
+        "data": digest(scans, names),
+        "transforms": digest(tuple(first.shape), f"{first.double().square().mean():.2e}"),
+        "templates": digest({group_name(name): as_scan(image).image for name, image in given.items()}),
+        "settings": digest(settings),
+    }
+
+
+@contextlib.contextmanager
+def working(
+    progress: bool,
+    cache_dir: str | os.PathLike[str] | None,
+    distributed: bool,
+    cohort: Cohort,
+    template: Any,
+    *settings: Any,
+) -> Iterator[Work]:
+    with registering(), process_group(distributed, lambda: _task(cohort, template, settings)) as group:
+        yield Work(progress, cache_dir, group)
+
+
+def _place(atlas: Atlas, subjects: Sequence[Subject]) -> Tensors:
+    return with_maps(atlas, atlas.place(subjects))
+
+
+def _guide(atlas: Atlas, subjects: Sequence[Subject], poses: Tensor, momenta: Tensor) -> Tensors:
+    return with_maps(atlas, atlas.match(subjects, poses, momenta, part=slice(-2, None)))
+
+
+def with_maps(atlas: Atlas, found: Tensors) -> Tensors:
+    return {**found, "maps": torch.stack([return_maps(atlas.space, momentum) for momentum in found["momenta"]])}
+
+
+def _described(scan: Scan, *, signed: bool) -> Tensors:
+    """What lets a pipeline's image be placed as this scan, as one row.
+
+    A signature is most of a small image, so it is kept only where an id, which no flip changes, can stand for the scan.
+    """
+    row = {
+        "view_shapes": torch.tensor(scan.grid.shape),
+        "view_affines": torch.from_numpy(scan.grid.voxel_to_world),
+        "has_labels": torch.tensor(scan.label is not None and bool(scan.label.any())),
+        "channels": torch.tensor(len(scan.image)),
+    }
+    if signed:
+        row["signatures"] = signature_of(scan.image, scan.grid).half()
+    return {name: value[None] for name, value in row.items()}
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """One fit in progress. Only one batch of full scans is in memory at a time."""
+
+    cohort: Cohort
+    options: FitOptions
+    work: Work
+    device: Any = None
+
+    @functools.cached_property
+    def dims(self) -> int:
+        return self.cohort[0].grid.dims
+
+    def scan(self, index: int) -> Scan:
+        scan = self.cohort[index]
+        if scan.grid.dims != self.dims:
+            raise ValueError(
+                f"{scan.name} is {scan.grid.dims}D, but {self.cohort.name(0)} is {self.dims}D. "
+                "Fit one model on each kind."
+            )
+        if scan.label is None or self.cohort.ignore_label is None:
+            return scan
+        return replace(scan, label=scan.label.masked_fill(scan.label == self.cohort.ignore_label, _UNKNOWN))
+
+    def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> Subject:
+        """If ``anatomy`` lists the classes that correspond between patients, any other is taken for a lesion."""
+        lesions = set(self.options.lesion_labels)
+        if anatomy is not None and scan.label is not None:
+            lesions |= set(np.unique(scan.label.numpy()).tolist()) - {0, _UNKNOWN, *anatomy}
+        subject = subject_of(scan, self.options.channel, self.device, lesions)
+        return subject if labels else replace(subject, label=None)
+
+    def run(self, template: Any = None) -> Fit:
+        groups = sorted(
+            {self.cohort.group(n) for n in range(len(self.cohort))}, key=lambda name: (len(name or ""), name)
+        )
+        members = [[n for n in range(len(self.cohort)) if self.cohort.group(n) == name] for name in groups]
+        for name, own in zip(groups, members, strict=True):
+            if len(own) < 2:
+                raise ValueError(
+                    f"{self.cohort.name(own[0])} is the only scan{f' of class {name!r}' if name else ''}, and "
+                    "variation can be learned from no fewer than two. Add unlabelled scans, or use RandomGeodesics."
+                )
+        chosen = self._chosen(members)
+        atlases = [self._atlas(name, own, template) for name, own in zip(groups, chosen, strict=True)]
+        # One lattice shape for all, so that the ties of different classes can be collated.
+        shape = np.median([atlas.space.lattice.shape for atlas in atlases], 0).astype(int).tolist()
+        atlases = [replace(a, space=replace(a.space, lattice=a.template.grid.resized(shape))) for a in atlases]
+        scans: Tensors = {"groups": torch.tensor([groups.index(self.cohort.group(n)) for n in range(len(self.cohort))])}
+        identities: dict[int, list[str]] = {}
+        for atlas, own in zip(atlases, members, strict=True):
+            identities |= self._place_all(atlas, own, scans)
+            self._guide_all(atlas, own, scans)
+        channels = scans.pop("channels").unique().tolist()
+        fit = Fit(
+            options=self.options,
+            groups=groups,
+            atlases=[atlas.to("cpu") for atlas in atlases],
+            scans=scans,
+            identities=[identities[n] for n in range(len(self.cohort))],
+            label_identities=[self.cohort.file_fingerprint(n, label=True) for n in range(len(self.cohort))],
+            typical_scores=[float(scans["scores"][own].quantile(0.5)) for own in members],
+            channels=channels[0] if len(channels) == 1 else None,
+            in_mm=not (scans["view_affines"] == torch.eye(self.dims + 1)).all(),
+            preprocessed=self.cohort.preprocessed,
+            given_template=template is not None,
+        )
+        scans["targets"] = self._targets(fit, members, chosen)
+        return fit
+
+    def _chosen(self, members: Sequence[list[int]]) -> list[list[int]]:
+        """For each class, in random order, the scans that may shape its template and be its targets."""
+        rng, share = np.random.default_rng(self.options.seed), (self.options.max_scans or np.inf) / len(self.cohort)
+        return [rng.permutation(own)[: max(round(min(share, 1) * len(own)), 2)].tolist() for own in members]
+
+    def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
+        if template is None:
+            scans = [miniature(self.subject(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
+            return build_atlas(scans, self.options.settings, self.work)
+        given: dict[str | None, Any] = (
+            {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
+        )
+        if group not in given:
+            raise ValueError(
+                f"template must be one image, or with class_key a dictionary with one for class {group!r}."
+            )
+        scan = as_scan(given[group], "the template")
+        if scan.grid.dims != self.dims:
+            raise ValueError(f"The template is {scan.grid.dims}D, but the scans are {self.dims}D.")
+        channel = self.options.channel if len(scan.image) > 1 else None
+        return atlas_around(subject_of(scan, channel, self.device), self.options.settings)
+
+    def _place_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> dict[int, list[str]]:
+        """Register these scans into their rows of the cohort's table, and return the fingerprints of each."""
+
+        def task(at: Sequence[int]) -> tuple[Tensors, list[list[str]]]:
+            scans = [self.scan(n) for n in at]
+            found = self.work.cached(_place, atlas, [self.subject(scan) for scan in scans])
+            found |= joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])
+            found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
+            return found, list(map(self.cohort.fingerprints, at, scans, strict=True))
+
+        identities: dict[int, list[str]] = {}
+        for at, (found, names) in self.work.map("Registering", task, members, atlas.batch):
+            put(table, len(self.cohort), at, {**found, "blind_momenta": found["momenta"]})
+            identities.update(zip(at, names, strict=True))
+        return identities
+
+    def _guide_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> None:
+        """Refine the rows of those of these scans that have labels, guided by the labels that they agree on."""
+        labelled, poses, momenta = [n for n in members if table["has_labels"][n]], table["poses"], table["momenta"]
+        if len(labelled) < 2 or not self.options.settings.label_weight:
+            return
+        voters = ((self.subject(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
+        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in voters if label))
+        anatomy = atlas.template.label.values.unique().tolist() if atlas.template.label else []
+
+        def task(at: Sequence[int]) -> Tensors:
+            subjects = [self.subject(self.scan(n), labels=True, anatomy=anatomy) for n in at]
+            return self.work.cached(_guide, atlas, subjects, poses[list(at)], momenta[list(at)])
+
+        for at, found in self.work.map("Following labels", task, labelled, atlas.batch):
+            put(table, len(self.cohort), at, {name: found[name] for name in ("momenta", "maps")})
+
+    def _targets(self, fit: Fit, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
+        """Which scans are fit to be targets. The others are reported."""
+        targets, poor = torch.zeros(len(self.cohort), dtype=torch.bool), []
+        for group, (own, allowed) in enumerate(zip(members, chosen, strict=True)):
+            bad = fit.outliers(group)
+            targets[allowed] = True
+            targets[bad] = False
+            poor += bad
+            if targets[own].sum() < 2:
+                raise ValueError(
+                    f"Fewer than two scans could be registered. These match no other: {self._listed(fit, bad)}. "
+                    "Do all show the same anatomy?"
+                )
+        if poor and self.work.rank == 0:
+            warnings.warn(
+                f"{len(poor)} of {len(self.cohort)} scans registered poorly and are left out of the targets: "
+                f"{self._listed(fit, poor)}. Check that they show the same anatomy, with a true affine.",
+                stacklevel=2,
+            )
+        return targets
+
+    def _listed(self, fit: Fit, rows: Sequence[int]) -> str:
+        names = [f"{self.cohort.name(n)} (score {fit.scans['scores'][n]:.2f})" for n in rows[:_NAMES_SHOWN]]
+        return ", ".join(names) + (f" and {len(rows) - len(names)} more" if len(rows) > len(names) else "")

@@ -1,0 +1,64 @@
+"""The pairwise strategy's registrations: from one scan straight to each of a few partners."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_geoaug.atlas.atlas import Atlas, in_frame
+from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.fitting import Fitter
+from monai_geoaug.execution.executor import Tensors
+from monai_geoaug.geometry import affine
+from monai_geoaug.registration.lddmm import match
+from monai_geoaug.registration.volume import Subject
+
+_MOST_PARTNERS = 10
+
+
+def slots(fit: Fit) -> int:
+    """How many partners each tie has room for."""
+    return min(_MOST_PARTNERS, max(map(len, fit.targets)))
+
+
+def choose(candidates: Sequence[int] | np.ndarray, count: int, seed: Sequence[int]) -> list[int]:
+    return np.random.default_rng(seed).permutation(candidates)[:count].tolist()
+
+
+def _towards(atlas: Atlas, scan: Subject, pose: Tensor, partner: Subject, partner_pose: Tensor) -> Tensors:
+    moving, still = in_frame([scan, partner], torch.stack([pose, partner_pose]))
+    return {"momenta": match(moving, [still], atlas.levels, atlas.settings).cpu()}
+
+
+def momenta_towards(
+    fitter: Fitter, atlas: Atlas, scan: Subject, pose: Tensor, partners: Iterable[tuple[Subject, Tensor]], count: int
+) -> Tensors:
+    """A tie's ``momenta`` and ``partners``, with ``count`` rows each, from partners with their poses."""
+    dims = atlas.space.lattice.dims
+    momenta = torch.zeros(count, *atlas.space.momentum_shape, dtype=torch.float32)
+    logs = torch.full((count, dims, dims), torch.nan, dtype=torch.float32)
+    for n, (partner, partner_pose) in enumerate(partners):
+        momenta[n] = fitter.work.cached(_towards, atlas, scan, pose, partner, partner_pose)["momenta"][0]
+        logs[n] = torch.from_numpy(affine.log(partner_pose.numpy()[:-1, :-1]))
+    return {"momenta": momenta, "partners": logs}
+
+
+def paired(fitter: Fitter, fit: Fit) -> Fit:
+    """The fit with each scan's momenta to its partners, in place of its maps through the template."""
+    poses, groups = fit.scans["poses"], fit.scans["groups"].tolist()
+
+    def subject(index: int) -> Subject:
+        return fitter.subject(fitter.scan(index), labels=True)
+
+    def task(at: Sequence[int]) -> Tensors:
+        (index,) = at
+        candidates = fit.targets[groups[index]]
+        chosen = choose(candidates[candidates != index], slots(fit), [fit.options.seed, index])
+        partners = ((subject(n), poses[n]) for n in chosen)
+        found = momenta_towards(fitter, fit.atlases[groups[index]], subject(index), poses[index], partners, slots(fit))
+        return {f"pair_{name}": rows[None] for name, rows in found.items()}
+
+    pairs = fitter.work.table("Registering pairs", task, len(groups), 1)
+    return replace(fit, scans={**{name: rows for name, rows in fit.scans.items() if name != "maps"}, **pairs})

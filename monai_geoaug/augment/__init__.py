@@ -1,0 +1,1 @@
+"""From a located scan to deformed images, free of MONAI's dictionaries."""

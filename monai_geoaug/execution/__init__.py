@@ -1,0 +1,1 @@
+"""Run many registrations: with progress, across processes, and resumably."""

@@ -1,6 +1,0 @@
-"""Joint learning of MGAug and the network that it augments for (Hossain and Zhang, section III-C)."""
-
-from monai_geoaug.models.mgaug.joint.settings import JointSettings
-from monai_geoaug.models.mgaug.joint.trainer import train_jointly
-
-__all__ = ["JointSettings", "train_jointly"]

@@ -1,0 +1,1 @@
+"""New samples made of more than one scan."""
