@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import data, mgaug_digits
 from monai_geoaug import GeodesicSubspace, MGAug, RandGeodesicDeformd
-from monai_geoaug.models.mgaug.shapes import levers, packed
+from monai_geoaug.models.mgaug.shapes import displacement_scales, packed
 
 
 def fit(name: str, cohort: Sequence[Any], **arguments: Any) -> MGAug:
@@ -24,8 +24,8 @@ def draws_against_cohort(model: MGAug) -> None:
     """Root mean square displacements, of velocity and pose, from the template and from the mean."""
     fitted, ratios = model.fitted, []
     for atlas, network, rows in zip(fitted.atlases, model.networks, fitted.targets, strict=True):
-        real = packed(fitted.momenta(blind=True)[rows], fitted.pose_logs[rows]) * levers(atlas.space)
-        drawn = network.draw(np.random.RandomState(0), 1000) * levers(atlas.space)
+        real = packed(fitted.momenta(blind=True)[rows], fitted.pose_logs[rows]) * displacement_scales(atlas.space)
+        drawn = network.draw(np.random.RandomState(0), 1000) * displacement_scales(atlas.space)
         ratios.append([drawn.square().mean() / real.square().mean(), drawn.var(0).sum() / real.var(0, False).sum()])
     size, spread = np.sqrt(ratios).mean(0)
     print(f"  Draws over the cohort's own shapes: size {size:.2f}, spread {spread:.2f}")

@@ -15,7 +15,7 @@ from benchmarks.data import RUNS, SETS, files, load, mean_dice
 from benchmarks.measure import run, table
 from monai_geoaug import GeodesicSubspace, load_model, propagate_labels, register
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.geometry.grid import homogeneous, transform_points
 
 # Of four tried on the validation splits, the fastest that came within 0.003 of the best Dice.
 FUSION: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ def through_the_atlas() -> None:
             centre, results = model.fitted.atlases[0].space.lattice.centre, []
             for source, target in itertools.starmap(lambda *pair: map(load, pair), pairs(name)):
                 # A draw leaves out the offset between the scanners' tables, so the target is moved by it.
-                here, there = (moved(model.tie(item["image"]).pose, centre) for item in (source, target))
+                here, there = (transform_points(model.tie(item["image"]).pose, centre) for item in (source, target))
                 onto = Grid.of(target["label"]).transformed(homogeneous(np.eye(3), here - there))
                 routes = (
                     model.towards(source["image"], target["image"]).onto(onto),

@@ -49,7 +49,7 @@ def _share(value: Any, n: int, count: int) -> Any:
     return value[n] if listed and len(value) == count else value
 
 
-def joined(items: Sequence[Tensor], values: Tensor, like: Any) -> Tensor:
+def collate(items: Sequence[Tensor], values: Tensor, like: Any) -> Tensor:
     """The items' ``values`` as a batch, with their affines and histories, and the other metadata of ``like``."""
     if not all(isinstance(item, MetaTensor) for item in items):
         return values
@@ -64,7 +64,7 @@ def joined(items: Sequence[Tensor], values: Tensor, like: Any) -> Tensor:
     return batch
 
 
-def ready(image: Any, key: Hashable) -> Tensor:
+def prepare_image(image: Any, key: Hashable) -> Tensor:
     """The image as a tensor, with lazy operations applied. Whether it has metadata is unchanged."""
     if not isinstance(image, Image):
         raise TypeError(
@@ -83,7 +83,7 @@ def _blank(axes: int) -> MetaTensor:
     return MetaTensor(torch.empty((0,) * axes, device="cpu"))
 
 
-def output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
+def as_output(values: Tensor, like: Tensor, regrid: Any = None) -> Tensor:
     """``values`` as a MONAI transform returns them: a new MetaTensor, unless metadata is switched off."""
     if not get_track_meta():
         return values

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.accuracy.network import Augment
 from monai_geoaug import Deformation, kernels
-from monai_geoaug.augment.affine_ranges import Motion
+from monai_geoaug.augment.affine_ranges import AffineRanges
 from monai_geoaug.geometry import Grid, images
 from monai_geoaug.kernels import LatticeMap
 
@@ -59,7 +59,7 @@ def bspline(strength: float) -> Field:
 
 def warp(field: Field | None, ranges: Mapping[str, Any], prob: float, sharpen: bool, seed: int) -> Augment:
     """A random affine, with a random field if one is given, on this share of the samples."""
-    motion, rng = Motion(**ranges), np.random.RandomState(seed)
+    motion, rng = AffineRanges(**ranges), np.random.RandomState(seed)
 
     def augment(sample: Mapping[str, Any]) -> Mapping[str, Any]:
         if rng.random_sample() >= prob:

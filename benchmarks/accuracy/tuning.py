@@ -8,26 +8,28 @@ from benchmarks.accuracy.cohorts import Cohort
 from benchmarks.accuracy.runs import Arm, Run
 from benchmarks.accuracy.study import BRAIN, HIPPOCAMPUS
 
-Motion = tuple[float, float, float]
+AffineRanges = tuple[float, float, float]
 """An arm's ``affine``, ``shift`` and ``prob``."""
 Pair = tuple[float, float]
 
 _SEEDS = {HIPPOCAMPUS: 4, BRAIN: 3}
 
 
-def _arm(kind: str, motion: Motion, model: dict[str, Any] | None = None, sharpen: bool = False, **options: Any) -> Arm:
+def _arm(
+    kind: str, motion: AffineRanges, model: dict[str, Any] | None = None, sharpen: bool = False, **options: Any
+) -> Arm:
     return Arm(kind, options, model or {}, *motion, sharpen)
 
 
-def _affine(*motions: Motion) -> list[Arm]:
+def _affine(*motions: AffineRanges) -> list[Arm]:
     return [_arm("affine", motion) for motion in motions]
 
 
-def _elastic(*trials: tuple[Motion, Pair, Pair]) -> list[Arm]:
+def _elastic(*trials: tuple[AffineRanges, Pair, Pair]) -> list[Arm]:
     return [_arm("elastic", motion, sigma=sigma, magnitude=magnitude) for motion, sigma, magnitude in trials]
 
 
-def _learned(motion: Motion, kind: str = "atlas", regularity: float = 50.0, **options: Any) -> Arm:
+def _learned(motion: AffineRanges, kind: str = "atlas", regularity: float = 50.0, **options: Any) -> Arm:
     """Labels guide no registration, so that all seeds have the same momenta."""
     return _arm(kind, motion, {"label_weight": 0.0, "regularity": regularity}, **options)
 

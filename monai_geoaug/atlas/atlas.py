@@ -17,7 +17,7 @@ from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
 from monai_geoaug.registration.similarity import correlation, local_correlation, missing_structure
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 _BATCH_VOXELS = 100_000
 _SCORE_WINDOW = 1.5
@@ -30,7 +30,7 @@ class Atlas:
     whose geodesic carries the template onto the scan once that pose is undone.
     """
 
-    template: Subject
+    template: RegistrationImage
     space: ShapeSpace
     settings: RegistrationSettings
 
@@ -44,20 +44,26 @@ class Atlas:
         return levels(self.space, self.template.grid.spacing, self.settings.evaluations)
 
     def to(self, device: Any) -> Atlas:
-        image, trust, label = self.template.image, self.template.trust, self.template.label
-        return replace(self, template=Subject(image.to(device), trust and trust.to(device), label and label.to(device)))
+        image, trust, label = self.template.image, self.template.mask, self.template.label
+        return replace(
+            self, template=RegistrationImage(image.to(device), trust and trust.to(device), label and label.to(device))
+        )
 
-    def _align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensor:
+    def _align(self, scans: Sequence[RegistrationImage], poses: Tensor | None = None) -> Tensor:
         found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))
         return torch.from_numpy(np.stack(found))
 
-    def align(self, scans: Sequence[Subject], poses: Tensor | None = None) -> Tensors:
+    def align(self, scans: Sequence[RegistrationImage], poses: Tensor | None = None) -> Tensors:
         """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
         scans = [scan.trimmed() for scan in scans]
         found = self._align(scans, poses) if poses is None else self._align(self.as_seen(scans, poses), poses)
         for n, scan in enumerate(scans):
             # A brain without its skull would be stretched to the template's scalp.
-            if poses is None and scan.unmasked and self._is_stripped(scan, (pose := self._align([scan.stripped()]))[0]):
+            if (
+                poses is None
+                and scan.foreground_mask
+                and self._is_stripped(scan, (pose := self._align([scan.stripped()]))[0])
+            ):
                 both = torch.cat([found[n : n + 1], pose])
                 found[n] = both[self.scores(in_frame(self.as_seen([scan] * 2, both), both), [None] * 2).argmax()]
         return {
@@ -65,20 +71,20 @@ class Atlas:
             "scores": self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans)),
         }
 
-    def _is_stripped(self, scan: Subject, pose: Tensor) -> bool:
+    def _is_stripped(self, scan: RegistrationImage, pose: Tensor) -> bool:
         """Whether much more of the template's tissue than of the scan's own falls on its constant background.
 
         Some of the scan's does because the comparison is coarse: most, if the anatomy is a few voxels wide.
         """
-        if scan.unmasked is None:
+        if scan.foreground_mask is None:
             return False
         grid = self.levels[0].grid
-        tissue, posed = self.template.onto(grid)[0], grid.transformed(pose.numpy())
-        (own, seen), (_, kept) = scan.onto(posed), scan.stripped().onto(posed)
+        tissue, posed = self.template.resample(grid)[0], grid.transformed(pose.numpy())
+        (own, seen), (_, kept) = scan.resample(posed), scan.stripped().resample(posed)
         share, own_share = ((part * kept).sum() / (part * seen).sum() for part in (tissue, own))
         return bool(share < _LEAST_KEPT * own_share)
 
-    def as_seen(self, scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+    def as_seen(self, scans: Sequence[RegistrationImage], poses: Tensor) -> list[RegistrationImage]:
         """The scans as they are compared with the template: without their background, if they were stripped."""
         scans = [scan.trimmed() for scan in scans]
         return [
@@ -86,25 +92,26 @@ class Atlas:
         ]
 
     def match(
-        self, scans: Sequence[Subject], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
+        self, scans: Sequence[RegistrationImage], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
     ) -> Tensors:
         """Each scan's ``momenta`` and ``scores``, over a part of the levels. The results are on the host."""
-        stills, like = in_frame(self.as_seen(scans, poses), poses), self.template.image.values
+        fixed_batch, like = in_frame(self.as_seen(scans, poses), poses), self.template.image.values
         momenta = match(
-            self.template, stills, self.levels[part], self.settings, None if start is None else start.to(like)
+            self.template, fixed_batch, self.levels[part], self.settings, None if start is None else start.to(like)
         )
         momenta = self.space.adopt(momenta)
         pulls = [self.space.as_map(inverse) for inverse in self.space.shoot(momenta).inverse]
-        return {"poses": poses, "momenta": momenta.cpu(), "scores": self.scores(stills, pulls)}
+        return {"poses": poses, "momenta": momenta.cpu(), "scores": self.scores(fixed_batch, pulls)}
 
-    def place(self, scans: Sequence[Subject]) -> Tensors:
+    def register(self, scans: Sequence[RegistrationImage]) -> Tensors:
         return self.match(scans, self.align(scans)["poses"])
 
-    def scores(self, stills: Sequence[Subject], pulls: Sequence[LatticeMap | None]) -> Tensor:
+    def scores(self, fixed_batch: Sequence[RegistrationImage], pulls: Sequence[LatticeMap | None]) -> Tensor:
         """How well the warped template fits each scan: their mean local correlation, at most one."""
         grid = self.template.grid
         pairs = [
-            (*still.onto(grid), *self.template.onto(grid, pull)) for still, pull in zip(stills, pulls, strict=True)
+            (*fixed.resample(grid), *self.template.resample(grid, pull))
+            for fixed, pull in zip(fixed_batch, pulls, strict=True)
         ]
         images, weights, warped, in_view = map(torch.stack, zip(*pairs, strict=True))
         weights *= in_view
@@ -112,16 +119,16 @@ class Atlas:
         shown = 1 - missing_structure(images, warped, weights, _SCORE_WINDOW)
         return -(local_correlation(images, weights, _SCORE_WINDOW)(warped) * shown**2).cpu()
 
-    def likeness(self, scan: Subject, found: Tensors) -> float:
+    def likeness(self, scan: RegistrationImage, found: Tensors) -> float:
         """How much of a whole scan the template explains once aligned or matched, to compare it with another.
 
         A score sees only the template's own box, inside which a narrow one fits almost anything.
         """
         grid = scan.grid.respaced(np.maximum(scan.grid.spacing, self.template.grid.spacing.min()))
-        image, weight = scan.onto(grid)
+        image, weight = scan.resample(grid)
         momentum = found.get("momenta")
         pull = None if momentum is None else self.space.as_map(self.space.shoot(momentum.to(image)).inverse[0])
-        warped, _ = self.template.onto(grid.transformed(np.linalg.inv(found["poses"][0].numpy())), pull)
+        warped, _ = self.template.resample(grid.transformed(np.linalg.inv(found["poses"][0].numpy())), pull)
         return float(correlation(image[None], warped[None], weight[None]))
 
     def onto_template(self, pose: Tensor, momentum: Tensor) -> LatticeMap:
@@ -130,13 +137,13 @@ class Atlas:
         return self.space.as_map(self.space.forward(inverse)).between(np.eye(len(pose)), pose.numpy())
 
 
-def in_frame(scans: Sequence[Subject], poses: Tensor) -> list[Subject]:
+def in_frame(scans: Sequence[RegistrationImage], poses: Tensor) -> list[RegistrationImage]:
     """The scans with their poses undone."""
     return [scan.transformed(np.linalg.inv(pose)) for scan, pose in zip(scans, poses.numpy(), strict=True)]
 
 
 def return_maps(space: ShapeSpace, momentum: Tensor) -> Tensor:
-    """A tie's ``maps``. Taking off what the round trip misses by makes a route the identity at t = 0."""
+    """A tie's ``maps``. Taking off what the round trip misses by makes a path the identity at t = 0."""
     inverse = space.shoot(momentum[None]).inverse[0]
     forward = space.forward(inverse)
     return torch.stack([forward, kernels.compose(forward, inverse)])

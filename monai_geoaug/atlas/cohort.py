@@ -16,7 +16,7 @@ from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.io.storage import State
 from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.lddmm import RegistrationSettings
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 # Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
 # registration mostly ends far from the template's size; a picture may be framed or written at any.
@@ -58,7 +58,7 @@ class FitOptions:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Fit:
+class FittedCohort:
     """The templates of a cohort, and where each of its scans lies. ``docs/model-format.md`` lists the tensors.
 
     Attributes:
@@ -144,7 +144,7 @@ class Fit:
             if score < least or self.fault(group, self.scans["poses"][n].numpy(), score)
         ]
 
-    def without_scans(self) -> Fit:
+    def without_scans(self) -> FittedCohort:
         """The templates alone."""
         return replace(
             self,
@@ -157,7 +157,7 @@ class Fit:
         tensors = {f"scans.{name}": rows for name, rows in self.scans.items()}
         templates = []
         for n, atlas in enumerate(self.atlases):
-            image, trust = atlas.template.image, atlas.template.trust or atlas.template.image
+            image, trust = atlas.template.image, atlas.template.mask or atlas.template.image
             tensors[f"template.{n}"] = torch.cat([image.values, trust.values])
             tensors[f"template.{n}.voxel_to_world"] = torch.from_numpy(image.grid.voxel_to_world)
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
@@ -170,7 +170,7 @@ class Fit:
         )
 
     @classmethod
-    def from_state(cls, config: dict[str, Any], tensors: dict[str, Tensor]) -> Fit:
+    def from_state(cls, config: dict[str, Any], tensors: dict[str, Tensor]) -> FittedCohort:
         plain = {name: value for name, value in config.items() if name not in ("options", "templates")}
         settings = RegistrationSettings.from_config(config["options"]["settings"])
         atlases = []
@@ -182,7 +182,7 @@ class Fit:
             ):
                 raise ValueError(f"it claims a lattice of {template['lattice']} for a template of {grid.shape}")
             space = ShapeSpace(grid.resized(template["lattice"]), settings.metric, template["size"])
-            atlases.append(Atlas(Subject(Volume(image, grid), Volume(trust, grid)), space, settings))
+            atlases.append(Atlas(RegistrationImage(Volume(image, grid), Volume(trust, grid)), space, settings))
         scans = {name.removeprefix("scans."): rows for name, rows in tensors.items() if name.startswith("scans.")}
         return cls(
             options=FitOptions(**{**config["options"], "settings": settings}), atlases=atlases, scans=scans, **plain

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas, return_maps
-from monai_geoaug.atlas.cohort import Fit, FitOptions
-from monai_geoaug.atlas.template import atlas_around, build_atlas, miniature, with_labels
-from monai_geoaug.execution.executor import Tensors, Work, digest, joined, put
+from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
+from monai_geoaug.atlas.template import atlas_around, build_atlas, downsample_for_template, with_labels
+from monai_geoaug.execution.executor import Executor, Tensors, cache_key, concatenate, put
 from monai_geoaug.execution.ranks import process_group
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.placement.signature import signature_of
 from monai_geoaug.registration.pair import registering
-from monai_geoaug.registration.preparation import subject_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.preparation import registration_image
+from monai_geoaug.registration.volume import RegistrationImage
 
 _TEMPLATE_SCANS = {2: 64, 3: 24}
 _VOTERS = 24
@@ -47,31 +47,31 @@ def _task(cohort: Cohort, template: Any, settings: Sequence[Any]) -> dict[str, s
     first = cohort[0].image
     given = template if isinstance(template, Mapping) else {} if template is None else {None: template}
     return {
-        "data": digest(scans, names),
-        "transforms": digest(tuple(first.shape), f"{first.double().square().mean():.2e}"),
-        "templates": digest({group_name(name): as_scan(image).image for name, image in given.items()}),
-        "settings": digest(settings),
+        "data": cache_key(scans, names),
+        "transforms": cache_key(tuple(first.shape), f"{first.double().square().mean():.2e}"),
+        "templates": cache_key({group_name(name): as_scan(image).image for name, image in given.items()}),
+        "settings": cache_key(settings),
     }
 
 
 @contextlib.contextmanager
-def working(
+def fit_executor(
     progress: bool,
     cache_dir: str | os.PathLike[str] | None,
     distributed: bool,
     cohort: Cohort,
     template: Any,
     *settings: Any,
-) -> Iterator[Work]:
+) -> Iterator[Executor]:
     with registering(), process_group(distributed, lambda: _task(cohort, template, settings)) as group:
-        yield Work(progress, cache_dir, group)
+        yield Executor(progress, cache_dir, group)
 
 
-def _place(atlas: Atlas, subjects: Sequence[Subject]) -> Tensors:
-    return with_maps(atlas, atlas.place(subjects))
+def _place(atlas: Atlas, subjects: Sequence[RegistrationImage]) -> Tensors:
+    return with_maps(atlas, atlas.register(subjects))
 
 
-def _guide(atlas: Atlas, subjects: Sequence[Subject], poses: Tensor, momenta: Tensor) -> Tensors:
+def _guide(atlas: Atlas, subjects: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Tensors:
     return with_maps(atlas, atlas.match(subjects, poses, momenta, part=slice(-2, None)))
 
 
@@ -96,12 +96,12 @@ def _described(scan: Scan, *, signed: bool) -> Tensors:
 
 
 @dataclass(frozen=True)
-class Fitter:
+class CohortFitter:
     """One fit in progress. Only one batch of full scans is in memory at a time."""
 
     cohort: Cohort
     options: FitOptions
-    work: Work
+    executor: Executor
     device: Any = None
 
     @functools.cached_property
@@ -119,15 +119,15 @@ class Fitter:
             return scan
         return replace(scan, label=scan.label.masked_fill(scan.label == self.cohort.ignore_label, _UNKNOWN))
 
-    def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> Subject:
+    def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> RegistrationImage:
         """If ``anatomy`` lists the classes that correspond between patients, any other is taken for a lesion."""
         lesions = set(self.options.lesion_labels)
         if anatomy is not None and scan.label is not None:
             lesions |= set(np.unique(scan.label.numpy()).tolist()) - {0, _UNKNOWN, *anatomy}
-        subject = subject_of(scan, self.options.channel, self.device, lesions)
+        subject = registration_image(scan, self.options.channel, self.device, lesions)
         return subject if labels else replace(subject, label=None)
 
-    def run(self, template: Any = None) -> Fit:
+    def run(self, template: Any = None) -> FittedCohort:
         groups = sorted(
             {self.cohort.group(n) for n in range(len(self.cohort))}, key=lambda name: (len(name or ""), name)
         )
@@ -149,7 +149,7 @@ class Fitter:
             identities |= self._place_all(atlas, own, scans)
             self._guide_all(atlas, own, scans)
         channels = scans.pop("channels").unique().tolist()
-        fit = Fit(
+        fit = FittedCohort(
             options=self.options,
             groups=groups,
             atlases=[atlas.to("cpu") for atlas in atlases],
@@ -172,8 +172,8 @@ class Fitter:
 
     def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
         if template is None:
-            scans = [miniature(self.subject(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
-            return build_atlas(scans, self.options.settings, self.work)
+            scans = [downsample_for_template(self.subject(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
+            return build_atlas(scans, self.options.settings, self.executor)
         given: dict[str | None, Any] = (
             {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
         )
@@ -185,20 +185,20 @@ class Fitter:
         if scan.grid.dims != self.dims:
             raise ValueError(f"The template is {scan.grid.dims}D, but the scans are {self.dims}D.")
         channel = self.options.channel if len(scan.image) > 1 else None
-        return atlas_around(subject_of(scan, channel, self.device), self.options.settings)
+        return atlas_around(registration_image(scan, channel, self.device), self.options.settings)
 
     def _place_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> dict[int, list[str]]:
         """Register these scans into their rows of the cohort's table, and return the fingerprints of each."""
 
         def task(at: Sequence[int]) -> tuple[Tensors, list[list[str]]]:
             scans = [self.scan(n) for n in at]
-            found = self.work.cached(_place, atlas, [self.subject(scan) for scan in scans])
-            found |= joined([_described(scan, signed=self.options.id_key is not None) for scan in scans])
+            found = self.executor.cached(_place, atlas, [self.subject(scan) for scan in scans])
+            found |= concatenate([_described(scan, signed=self.options.id_key is not None) for scan in scans])
             found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
             return found, list(map(self.cohort.fingerprints, at, scans, strict=True))
 
         identities: dict[int, list[str]] = {}
-        for at, (found, names) in self.work.map("Registering", task, members, atlas.batch):
+        for at, (found, names) in self.executor.map("Registering", task, members, atlas.batch):
             put(table, len(self.cohort), at, {**found, "blind_momenta": found["momenta"]})
             identities.update(zip(at, names, strict=True))
         return identities
@@ -208,18 +208,18 @@ class Fitter:
         labelled, poses, momenta = [n for n in members if table["has_labels"][n]], table["poses"], table["momenta"]
         if len(labelled) < 2 or not self.options.settings.label_weight:
             return
-        voters = ((self.subject(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
-        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in voters if label))
+        atlases = ((self.subject(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
+        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in atlases if label))
         anatomy = atlas.template.label.values.unique().tolist() if atlas.template.label else []
 
         def task(at: Sequence[int]) -> Tensors:
             subjects = [self.subject(self.scan(n), labels=True, anatomy=anatomy) for n in at]
-            return self.work.cached(_guide, atlas, subjects, poses[list(at)], momenta[list(at)])
+            return self.executor.cached(_guide, atlas, subjects, poses[list(at)], momenta[list(at)])
 
-        for at, found in self.work.map("Following labels", task, labelled, atlas.batch):
+        for at, found in self.executor.map("Following labels", task, labelled, atlas.batch):
             put(table, len(self.cohort), at, {name: found[name] for name in ("momenta", "maps")})
 
-    def _targets(self, fit: Fit, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
+    def _targets(self, fit: FittedCohort, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
         """Which scans are fit to be targets. The others are reported."""
         targets, poor = torch.zeros(len(self.cohort), dtype=torch.bool), []
         for group, (own, allowed) in enumerate(zip(members, chosen, strict=True)):
@@ -232,7 +232,7 @@ class Fitter:
                     f"Fewer than two scans could be registered. These match no other: {self._listed(fit, bad)}. "
                     "Do all show the same anatomy?"
                 )
-        if poor and self.work.rank == 0:
+        if poor and self.executor.rank == 0:
             warnings.warn(
                 f"{len(poor)} of {len(self.cohort)} scans registered poorly and are left out of the targets: "
                 f"{self._listed(fit, poor)}. Check that they show the same anatomy, with a true affine.",
@@ -240,6 +240,6 @@ class Fitter:
             )
         return targets
 
-    def _listed(self, fit: Fit, rows: Sequence[int]) -> str:
+    def _listed(self, fit: FittedCohort, rows: Sequence[int]) -> str:
         names = [f"{self.cohort.name(n)} (score {fit.scans['scores'][n]:.2f})" for n in rows[:_NAMES_SHOWN]]
         return ", ".join(names) + (f" and {len(rows) - len(names)} more" if len(rows) > len(names) else "")

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas, in_frame
-from monai_geoaug.atlas.cohort import Fit
-from monai_geoaug.atlas.fitting import Fitter
+from monai_geoaug.atlas.cohort import FittedCohort
+from monai_geoaug.atlas.fitting import CohortFitter
 from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.geometry import affine
 from monai_geoaug.registration.lddmm import match
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 _MOST_PARTNERS = 10
 
 
-def slots(fit: Fit) -> int:
+def slots(fit: FittedCohort) -> int:
     """How many partners each tie has room for."""
     return min(_MOST_PARTNERS, max(map(len, fit.targets)))
 
@@ -27,29 +27,36 @@ def choose(candidates: Sequence[int] | np.ndarray, count: int, seed: Sequence[in
     return np.random.default_rng(seed).permutation(candidates)[:count].tolist()
 
 
-def _towards(atlas: Atlas, scan: Subject, pose: Tensor, partner: Subject, partner_pose: Tensor) -> Tensors:
-    moving, still = in_frame([scan, partner], torch.stack([pose, partner_pose]))
-    return {"momenta": match(moving, [still], atlas.levels, atlas.settings).cpu()}
+def _towards(
+    atlas: Atlas, scan: RegistrationImage, pose: Tensor, partner: RegistrationImage, partner_pose: Tensor
+) -> Tensors:
+    moving, fixed = in_frame([scan, partner], torch.stack([pose, partner_pose]))
+    return {"momenta": match(moving, [fixed], atlas.levels, atlas.settings).cpu()}
 
 
 def momenta_towards(
-    fitter: Fitter, atlas: Atlas, scan: Subject, pose: Tensor, partners: Iterable[tuple[Subject, Tensor]], count: int
+    fitter: CohortFitter,
+    atlas: Atlas,
+    scan: RegistrationImage,
+    pose: Tensor,
+    partners: Iterable[tuple[RegistrationImage, Tensor]],
+    count: int,
 ) -> Tensors:
     """A tie's ``momenta`` and ``partners``, with ``count`` rows each, from partners with their poses."""
     dims = atlas.space.lattice.dims
     momenta = torch.zeros(count, *atlas.space.momentum_shape, dtype=torch.float32)
     logs = torch.full((count, dims, dims), torch.nan, dtype=torch.float32)
     for n, (partner, partner_pose) in enumerate(partners):
-        momenta[n] = fitter.work.cached(_towards, atlas, scan, pose, partner, partner_pose)["momenta"][0]
+        momenta[n] = fitter.executor.cached(_towards, atlas, scan, pose, partner, partner_pose)["momenta"][0]
         logs[n] = torch.from_numpy(affine.log(partner_pose.numpy()[:-1, :-1]))
     return {"momenta": momenta, "partners": logs}
 
 
-def paired(fitter: Fitter, fit: Fit) -> Fit:
+def paired(fitter: CohortFitter, fit: FittedCohort) -> FittedCohort:
     """The fit with each scan's momenta to its partners, in place of its maps through the template."""
     poses, groups = fit.scans["poses"], fit.scans["groups"].tolist()
 
-    def subject(index: int) -> Subject:
+    def subject(index: int) -> RegistrationImage:
         return fitter.subject(fitter.scan(index), labels=True)
 
     def task(at: Sequence[int]) -> Tensors:
@@ -60,5 +67,5 @@ def paired(fitter: Fitter, fit: Fit) -> Fit:
         found = momenta_towards(fitter, fit.atlases[groups[index]], subject(index), poses[index], partners, slots(fit))
         return {f"pair_{name}": rows[None] for name, rows in found.items()}
 
-    pairs = fitter.work.table("Registering pairs", task, len(groups), 1)
+    pairs = fitter.executor.table("Registering pairs", task, len(groups), 1)
     return replace(fit, scans={**{name: rows for name, rows in fit.scans.items() if name != "maps"}, **pairs})

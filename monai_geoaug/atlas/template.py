@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas
-from monai_geoaug.execution.executor import Tensors, Work
+from monai_geoaug.execution.executor import Executor, Tensors
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
-from monai_geoaug.geometry.grid import about, moved
+from monai_geoaug.geometry.grid import about, transform_points
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.lddmm import RegistrationSettings
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 _MOST_VOXELS = {2: 128, 3: 64}  # Across the anatomy.
 _MOST_CELLS = 28
@@ -22,17 +22,17 @@ _ROUNDS = 2
 _POOR_REFERENCE = 0.4
 
 
-def miniature(scan: Subject) -> Subject:
+def downsample_for_template(scan: RegistrationImage) -> RegistrationImage:
     """A scan with no more detail than a template can hold, and without labels."""
     scan = scan.trimmed()
     spacing = scan.anatomy.size / _MOST_VOXELS[scan.grid.dims]
-    return _uncached(Subject(scan.image.shrunk(spacing), scan.trust and scan.trust.shrunk(spacing)))
+    return _uncached(RegistrationImage(scan.image.downsample(spacing), scan.mask and scan.mask.downsample(spacing)))
 
 
-def _uncached(scan: Subject) -> Subject:
+def _uncached(scan: RegistrationImage) -> RegistrationImage:
     """The scan, sharing only its voxels. Coarser versions made of it go when it goes, and do not pile up."""
     return replace(
-        scan, image=Volume(scan.image.values, scan.grid), trust=scan.trust and Volume(scan.trust.values, scan.grid)
+        scan, image=Volume(scan.image.values, scan.grid), mask=scan.mask and Volume(scan.mask.values, scan.grid)
     )
 
 
@@ -42,7 +42,7 @@ def _upright(low: np.ndarray, high: np.ndarray, spacing: float) -> Grid:
     return box.respaced(max(spacing, box.size / _MOST_VOXELS[box.dims]), least=4)
 
 
-def _bounds(scan: Subject, pose: np.ndarray) -> np.ndarray:
+def _bounds(scan: RegistrationImage, pose: np.ndarray) -> np.ndarray:
     """The low and high world coordinates of a scan's anatomy, with its pose undone."""
     box = scan.anatomy.transformed(np.linalg.inv(pose))
     # Halfway between the box around a tilted one and that box set upright, to leave out its empty corners.
@@ -50,47 +50,49 @@ def _bounds(scan: Subject, pose: np.ndarray) -> np.ndarray:
     return np.stack([box.centre - reach, box.centre + reach])
 
 
-def _spacing(scans: Sequence[Subject]) -> float:
+def _spacing(scans: Sequence[RegistrationImage]) -> float:
     return float(np.median([np.prod(scan.grid.spacing) ** (1 / scan.grid.dims) for scan in scans]))
 
 
-def _average(scans: Sequence[Subject], poses: Tensor, grid: Grid, pulls: Iterable[LatticeMap] | None = None) -> Subject:
+def _average(
+    scans: Sequence[RegistrationImage], poses: Tensor, grid: Grid, pulls: Iterable[LatticeMap] | None = None
+) -> RegistrationImage:
     """The mean of the scans that have each voxel in view. It is trusted as far as enough of them do."""
     total = coverage = torch.zeros(grid.shape, dtype=torch.float32, device=scans[0].image.values.device)
     maps = iter(pulls or ())
     for scan, pose in zip(scans, poses.numpy(), strict=True):
-        values, weight = scan.onto(grid, next(maps)) if pulls else scan.onto(grid.transformed(pose))
+        values, weight = scan.resample(grid, next(maps)) if pulls else scan.resample(grid.transformed(pose))
         total, coverage = total + values * (weight + 1e-3), coverage + weight + 1e-3
-    return Subject(
+    return RegistrationImage(
         Volume((total / coverage)[None], grid), Volume((coverage / (len(scans) / 4)).clamp(max=1)[None], grid)
     )
 
 
-def atlas_of(template: Subject, settings: RegistrationSettings) -> Atlas:
+def atlas_of(template: RegistrationImage, settings: RegistrationSettings) -> Atlas:
     grid = template.grid
     cell = max(_VOXELS_PER_CELL * grid.spacing.mean(), grid.size / _MOST_CELLS)
     return Atlas(template, ShapeSpace(grid, settings.metric, grid.size).with_cell(cell), settings)
 
 
-def atlas_around(scan: Subject, settings: RegistrationSettings) -> Atlas:
+def atlas_around(scan: RegistrationImage, settings: RegistrationSettings) -> Atlas:
     """The atlas whose template is this one scan."""
     pose = np.eye(scan.grid.dims + 1)
     low, high = _bounds(scan, pose)
     return atlas_of(_average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan]))), settings)
 
 
-def _align_all(atlas: Atlas, scans: Sequence[Subject], work: Work) -> Tensors:
+def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Executor) -> Tensors:
     def task(at: Sequence[int]) -> Tensors:
-        return work.cached(Atlas.align, atlas, [_uncached(scans[n]) for n in at])
+        return executor.cached(Atlas.align, atlas, [_uncached(scans[n]) for n in at])
 
-    return work.table("Aligning", task, len(scans), atlas.batch)
+    return executor.table("Aligning", task, len(scans), atlas.batch)
 
 
-def _first_alignment(scans: Sequence[Subject], settings: RegistrationSettings, work: Work) -> Tensors:
+def _first_alignment(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Tensors:
     """All scans aligned to one that covers much of the anatomy, or to another if that one is unlike the rest."""
     by_size, tried = np.argsort([scan.anatomy.size for scan in scans], kind="stable"), []
     for reference in dict.fromkeys(by_size[np.rint(np.array([0.75, 0.5, 0.25]) * (len(scans) - 1)).astype(int)]):
-        found = _align_all(atlas_around(scans[reference], settings), scans, work)
+        found = _align_all(atlas_around(scans[reference], settings), scans, executor)
         tried.append((float(np.median(np.delete(found["scores"].numpy(), reference))), found))
         if tried[-1][0] > _POOR_REFERENCE:
             break
@@ -103,32 +105,34 @@ def _centred(poses: Tensor, centre: np.ndarray) -> Tensor:
     return poses @ torch.from_numpy(about(affine.exp(-mean), centre))
 
 
-def build_atlas(scans: Sequence[Subject], settings: RegistrationSettings, work: Work) -> Atlas:
+def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Atlas:
     """Average the scans, register them to that, average again in their mean shape, and so on."""
-    found = _first_alignment(scans, settings, work)
+    found = _first_alignment(scans, settings, executor)
     fitting = np.flatnonzero((found["scores"] >= 0.5 * found["scores"].median()).numpy())
     fitting = fitting if len(fitting) else np.arange(len(scans))
     scans, poses = [scans[n] for n in fitting.tolist()], found["poses"][fitting]
-    centre = moved(np.linalg.inv(poses[0].numpy()), scans[0].anatomy.centre)
+    centre = transform_points(np.linalg.inv(poses[0].numpy()), scans[0].anatomy.centre)
     poses = _centred(poses, centre)
     bounds = np.stack([_bounds(scan, pose) for scan, pose in zip(scans, poses.numpy(), strict=True)])
     grid = _upright(np.quantile(bounds[:, 0], 0.25, 0), np.quantile(bounds[:, 1], 0.75, 0), _spacing(scans))
     atlas = atlas_of(_average(scans, poses, grid), settings)
     for done in range(_ROUNDS):
-        atlas, poses = _sharpened(atlas, scans, poses, work, f"Template {done + 1}/{_ROUNDS}")
+        atlas, poses = _sharpened(atlas, scans, poses, executor, f"Template {done + 1}/{_ROUNDS}")
     return atlas
 
 
-def _refined(atlas: Atlas, scans: Sequence[Subject], poses: Tensor) -> Tensors:
+def _refined(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor) -> Tensors:
     coarse = slice(max(len(atlas.levels) - 1, 1))
     return atlas.match(scans, atlas.align(scans, poses)["poses"], part=coarse)
 
 
-def _sharpened(atlas: Atlas, scans: Sequence[Subject], poses: Tensor, work: Work, title: str) -> tuple[Atlas, Tensor]:
+def _sharpened(
+    atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor, executor: Executor, title: str
+) -> tuple[Atlas, Tensor]:
     def task(at: Sequence[int]) -> Tensors:
-        return work.cached(_refined, atlas, [_uncached(scans[n]) for n in at], poses[list(at)])
+        return executor.cached(_refined, atlas, [_uncached(scans[n]) for n in at], poses[list(at)])
 
-    found, grid = work.table(title, task, len(scans), atlas.batch), atlas.template.grid
+    found, grid = executor.table(title, task, len(scans), atlas.batch), atlas.template.grid
     poses, momenta = _centred(found["poses"], grid.centre), found["momenta"] - found["momenta"].mean(0)
     pulls = (atlas.onto_template(pose, momentum) for pose, momentum in zip(poses, momenta, strict=True))
     return replace(atlas, template=_average(scans, poses, grid, pulls)), poses
@@ -141,7 +145,7 @@ def with_labels(atlas: Atlas, labels: Iterable[tuple[Volume, Tensor, Tensor]]) -
     """
     grid, votes = atlas.template.grid, []
     for n, (label, pose, momentum) in enumerate(labels):
-        classes, in_view = label.onto(grid, atlas.onto_template(pose, momentum), "label")
+        classes, in_view = label.resample(grid, atlas.onto_template(pose, momentum), "label")
         votes.append(torch.where(in_view & (classes[0] >= 0), classes[0], -1 - n))
     # Plane by plane, since counting takes several times the memory of the votes.
     winner = torch.stack([_agreed(torch.stack(planes)) for planes in zip(*votes, strict=True)])

@@ -19,7 +19,7 @@ def _bounds(name: str, given: Range) -> np.ndarray:
     return np.array([*entries, *[(0, 0)] * (3 - len(entries))], dtype=float)
 
 
-class Motion:
+class AffineRanges:
     """Turns in radians about the world's axes, scale factors less one, and shifts in mm, all of the anatomy."""
 
     def __init__(self, rotate_range: Range, scale_range: Range, translate_range: Range) -> None:

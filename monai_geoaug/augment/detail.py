@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.augment.path import FoldCount, Request, lattice_for
+from monai_geoaug.augment.path import Draw, FoldCount, lattice_for
 from monai_geoaug.geometry import Deformation, Grid
-from monai_geoaug.geometry.deformation import realigned
+from monai_geoaug.geometry.deformation import resample_field
 from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import Source
@@ -89,25 +89,25 @@ def _subdivided(lattice: Grid, cell: float) -> Grid:
 
 def with_detail(
     deformation: Deformation,
-    request: Request,
+    draw: Draw,
     image: Tensor,
     grid: Grid,
     strength: float,
     rng: np.random.RandomState,
     count: FoldCount,
 ) -> Deformation:
-    """The deformation of ``request``, followed by a random flow across the edges that it leaves in one of the channels.
+    """The deformation of ``draw``, followed by a random flow across the edges that it leaves in one of the channels.
 
     ``image`` is on ``grid``, and is read only at the lattice's points. The rest is computed on the host. A flow that
     would fold the result is weakened until it does not.
     """
-    size, channel = request.route.space.size * _scale(request), rng.randint(len(image))
-    lattice = _subdivided(lattice_for(request.route, request.grid), _CELL * size)
+    size, channel = draw.path.space.size * _scale(draw), rng.randint(len(image))
+    lattice = _subdivided(lattice_for(draw.path, draw.grid), _CELL * size)
     with torch.no_grad(), kernels.full_precision():
         mapping = deformation.voxel_map(grid, lattice)
         (seen,) = kernels.warp(mapping, lattice.shape, [Source(image[channel, None])])
         step = _velocity(_normalised(seen[0].cpu().float()), size / lattice.spacing, strength / 2**_SQUARINGS, rng)
-        pull = realigned(deformation.pull._replace(displacement=deformation.pull.displacement.cpu()), lattice)
+        pull = resample_field(deformation.pull._replace(displacement=deformation.pull.displacement.cpu()), lattice)
         for attempt in range(_TRIES):
             flow = step * _WEAKER**attempt if attempt else step
             for _ in range(_SQUARINGS):
@@ -119,6 +119,6 @@ def with_detail(
     return deformation
 
 
-def _scale(request: Request) -> float:
+def _scale(draw: Draw) -> float:
     """Of the scan's anatomy, over the template's."""
-    return abs(float(np.linalg.det(request.route.tie.pose))) ** (1 / request.grid.dims)
+    return abs(float(np.linalg.det(draw.path.tie.pose))) ** (1 / draw.grid.dims)

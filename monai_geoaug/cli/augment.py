@@ -17,7 +17,7 @@ from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Files, case_names, files_for, others_in
 from monai_geoaug.cli.outputs import check_outputs, files_in
 from monai_geoaug.geometry import Deformation
-from monai_geoaug.geometry.grid import Grid, flat_axis, moved
+from monai_geoaug.geometry.grid import Grid, flat_axis, transform_points
 from monai_geoaug.geometry.images import in_dims, shaped_like, voxels
 from monai_geoaug.io import atomic_path, read_image, write_field, write_like
 from monai_geoaug.io.files import Kind, paths_in
@@ -143,7 +143,7 @@ def _write(
 def _deformed_label(case: Case, deformation: Deformation, padding: str) -> tuple[Tensor, np.ndarray | None]:
     """The label, and the index of its first voxel if it was cropped to its structures and so had to be extended."""
     label, grid = cast(MetaTensor, case.label), cast(Grid, case.scan.label_grid)
-    values, inside = in_dims(voxels(label), grid), moved(grid.world_to_voxel, case.scan.grid.corners)
+    values, inside = in_dims(voxels(label), grid), transform_points(grid.world_to_voxel, case.scan.grid.corners)
     # Voxels that lie within the label's outermost ones, as a finer image's do, are covered already.
     low = np.minimum(np.floor(inside.min(0) + 0.501), 0).astype(int)
     high = np.maximum(np.ceil(inside.max(0) - 0.501) + 1, grid.shape).astype(int)

@@ -24,7 +24,7 @@ type Tensors = dict[str, Tensor]
 _TURN = 16
 
 
-def joined(batches: Sequence[Tensors]) -> Tensors:
+def concatenate(batches: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
@@ -39,7 +39,7 @@ def put(table: Tensors, length: int, rows: Sequence[int], found: Tensors) -> Non
         table[name][list(rows)] = values
 
 
-def digest(*parts: Any) -> str:
+def cache_key(*parts: Any) -> str:
     """A hash of the whole content of nested dataclasses, sequences, dictionaries, tensors and plain values."""
     hashed = hashlib.sha256()
 
@@ -66,7 +66,7 @@ def digest(*parts: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Work:
+class Executor:
     """Where a fit's batches run, and where their results are kept."""
 
     progress: bool = False
@@ -124,14 +124,14 @@ class Work:
         """``compute(*arguments)``, from the cache if these very voxels and settings have been seen before."""
         if self.cache_dir is None:
             return compute(*arguments)
-        key = digest(metadata.version("monai-geoaug"), torch.__version__, compute.__qualname__, arguments)
+        key = cache_key(metadata.version("monai-geoaug"), torch.__version__, compute.__qualname__, arguments)
         path = Path(self.cache_dir).expanduser() / f"{key}.safetensors"
         with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
             stored = safetensors.torch.load(path.read_bytes())
-            if bytes(stored.pop("checksum").tolist()).hex() == digest(stored):
+            if bytes(stored.pop("checksum").tolist()).hex() == cache_key(stored):
                 return stored
         result = {name: tensor.contiguous() for name, tensor in compute(*arguments).items()}
-        checksum = torch.tensor(list(bytes.fromhex(digest(result))), dtype=torch.uint8)
+        checksum = torch.tensor(list(bytes.fromhex(cache_key(result))), dtype=torch.uint8)
         with atomic_path(path) as temporary:
             temporary.write_bytes(safetensors.torch.save({**result, "checksum": checksum}))
         return result

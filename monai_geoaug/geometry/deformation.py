@@ -21,7 +21,7 @@ from monai_geoaug.kernels import LatticeMap
 _SLAB_VOXELS = 1 << 16
 
 
-def realigned(mapping: LatticeMap, lattice: Grid) -> LatticeMap:
+def resample_field(mapping: LatticeMap, lattice: Grid) -> LatticeMap:
     """A world-to-world map with its displacement resampled onto another lattice; its affine part stays exact."""
     new_to_old = mapping.before @ lattice.voxel_to_world
     shifts = kernels.regrid(mapping.displacement, new_to_old, lattice.shape)
@@ -126,7 +126,7 @@ class Deformation:
         to_lattice = before @ self.target.voxel_to_world
         # The field's slopes are needed where it is read, which for an inverse is where the solution lies.
         mapping = LatticeMap(to_lattice, displacement if inverted else displacement * 0, cells, inverted)
-        planes = kernels.locate(mapping, self.target.shape).split(
+        planes = kernels.map_grid(mapping, self.target.shape).split(
             max(_SLAB_VOXELS // math.prod(self.target.shape[1:]), 1), 1
         )
         determinant = torch.cat([_determinant(kernels.slopes(displacement, points)[1]) for points in planes])
@@ -135,7 +135,7 @@ class Deformation:
     def displacement(self) -> Tensor:
         """From each output voxel to the input position that it shows: (dims, *shape), in RAS mm."""
         to_world, shape = self.target.voxel_to_world, self.target.shape
-        shown = kernels.locate(self.pull.between(to_world, np.eye(len(to_world))), shape)
+        shown = kernels.map_grid(self.pull.between(to_world, np.eye(len(to_world))), shape)
         return shown - kernels.transform(to_world, kernels.indices(shape, shown))
 
     def to_sitk(self) -> SimpleITK.DisplacementFieldTransform:

@@ -26,7 +26,7 @@ def about(linear: np.ndarray, centre: np.ndarray) -> np.ndarray:
     return homogeneous(linear, centre - linear @ centre)
 
 
-def moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+def transform_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Apply a homogeneous matrix to (..., dims) points."""
     return points @ matrix[:-1, :-1].T + matrix[:-1, -1]
 
@@ -134,12 +134,14 @@ class Grid:
 
     @functools.cached_property
     def centre(self) -> np.ndarray:
-        return moved(self.voxel_to_world, (np.array(self.shape) - 1) / 2)
+        return transform_points(self.voxel_to_world, (np.array(self.shape) - 1) / 2)
 
     @functools.cached_property
     def corners(self) -> np.ndarray:
         """The (2^dims, dims) world positions of the outermost voxel centres."""
-        return moved(self.voxel_to_world, np.array(list(itertools.product(*((0, n - 1) for n in self.shape)))))
+        return transform_points(
+            self.voxel_to_world, np.array(list(itertools.product(*((0, n - 1) for n in self.shape))))
+        )
 
     @property
     def is_in_pixels(self) -> bool:
@@ -176,7 +178,7 @@ class Grid:
 
     def covering(self, points: np.ndarray) -> Grid:
         """This grid, grown by whole voxels until its voxel centres enclose the (n, dims) world points."""
-        inside = moved(self.world_to_voxel, points)
+        inside = transform_points(self.world_to_voxel, points)
         low = np.minimum(np.floor(inside.min(0) + 1e-3), 0)
         high = np.maximum(np.ceil(inside.max(0) - 1e-3), np.array(self.shape) - 1)
         return self.window(low, high - low + 1)
@@ -206,7 +208,7 @@ class Grid:
         """Whether the two fields of view meet, judged along the axes of ``other``."""
         if self.shape == other.shape and self.matches(other):
             return True
-        inside = moved(other.world_to_voxel, self.corners)
+        inside = transform_points(other.world_to_voxel, self.corners)
         return bool((inside.max(0) >= -1).all() and (inside.min(0) <= other.shape).all())
 
     def matches(self, other: Grid) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.geometry import images
-from monai_geoaug.geometry.grid import Grid, moved
+from monai_geoaug.geometry.grid import Grid, transform_points
 from monai_geoaug.geometry.images import Image
 
 _LEAST_PROBES = 12
@@ -26,7 +26,7 @@ def correlations(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def nearest_voxels(points: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
     """Which of (n, dims) world points are in view, and the (dims, those) indices of their voxels."""
-    indices = np.rint(moved(grid.world_to_voxel, points)).astype(np.int64)
+    indices = np.rint(transform_points(grid.world_to_voxel, points)).astype(np.int64)
     seen = ((indices >= 0) & (indices < grid.shape)).all(1)
     return seen, indices[seen].T
 
@@ -49,7 +49,9 @@ class Probes(NamedTuple):
         step = max((math.prod(grid.shape) / count) ** (1 / grid.dims), 1)
         axes = [np.arange(min(step, size) / 2, size, step).astype(np.int64) for size in grid.shape]
         indices = np.stack(np.meshgrid(*axes, indexing="ij")).reshape(grid.dims, -1)
-        return cls(moved(grid.voxel_to_world, indices.T), read_voxels(values, grid, indices).float().cpu().numpy())
+        return cls(
+            transform_points(grid.voxel_to_world, indices.T), read_voxels(values, grid, indices).float().cpu().numpy()
+        )
 
     def likeness(self, image: Image, grid: Grid, frames: Sequence[np.ndarray]) -> np.ndarray:
         """(frames, channels): how like each channel the image's first is, if a frame carries ``grid`` to our world.

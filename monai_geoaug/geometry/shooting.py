@@ -135,4 +135,6 @@ class ShapeSpace:
     def forward(self, inverse: Tensor) -> Tensor:
         """The forward map's displacement, from the inverse map's: where each lattice point goes. No batch axis."""
         cells, shape = np.eye(self.lattice.dims + 1), self.lattice.shape
-        return kernels.locate(LatticeMap(cells, inverse, cells, inverted=True), shape) - kernels.indices(shape, inverse)
+        return kernels.map_grid(LatticeMap(cells, inverse, cells, inverted=True), shape) - kernels.indices(
+            shape, inverse
+        )

@@ -14,15 +14,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug import metatensor
-from monai_geoaug.augment.affine_ranges import Motion, Range
-from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.augment.affine_ranges import AffineRanges, Range
+from monai_geoaug.augment.path import Draw, realise
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.inferers import scores, views
 from monai_geoaug.inferers.arguments import Arguments, Call, moved
 from monai_geoaug.inferers.fusion import Fusion, Rule
 from monai_geoaug.inferers.scores import Activation
 from monai_geoaug.kernels import Source, as_device
-from monai_geoaug.models.base import Placed, check_draw_options
+from monai_geoaug.models.base import Location, check_draw_options
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.placement.tie import Tie
 
@@ -62,7 +62,7 @@ class _Fused(NamedTuple):
     kind: type
     totals: dict[Hashable, Tensor]
     fusions: dict[Hashable, list[Fusion]]
-    placed: list[Placed]
+    location: list[Location]
 
 
 class GeodesicTTAInferer(Inferer):
@@ -129,7 +129,7 @@ class GeodesicTTAInferer(Inferer):
         self.seed, self.num_targets = seed, num_targets or self.model.view_num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = as_device(device), progress
-        self._motion = Motion(rotate_range, scale_range, translate_range)
+        self._motion = AffineRanges(rotate_range, scale_range, translate_range)
         self._padding = images.as_padding(padding_mode)
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any) -> Any:
@@ -155,11 +155,11 @@ class GeodesicTTAInferer(Inferer):
         def first_head(batch: Tensor, call: Call) -> Tensor:
             return next(iter(scores.heads(self.inferer(batch, network, *call[0], **call[1])).values()))
 
-        _, totals, fusions, placed = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
+        _, totals, fusions, location = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
         labels, uncertainty = (
             torch.stack([part(fusion) for fusion in fusions[None]]) for part in (Fusion.labels, Fusion.uncertainty)
         )
-        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for _, grid, _ in placed]
+        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for _, grid, _ in location]
         volumes = torch.stack(
             [torch.stack(fusion.counts) * float(size) for fusion, size in zip(fusions[None], sizes, strict=True)]
         )
@@ -167,11 +167,11 @@ class GeodesicTTAInferer(Inferer):
             _described(totals[None], inputs), _described(labels, inputs), _described(uncertainty, inputs), volumes
         )
 
-    def _views(self, placed: Placed, rng: np.random.RandomState, count: int) -> list[Deformation]:
-        tie, grid, _ = placed
-        routes = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
-        requests = (Request(route, grid, self._motion.draw(rng, grid)) for route in routes)
-        return realise([views.shifted(request, rng) for request in requests], self.model.folds)
+    def _views(self, location: Location, rng: np.random.RandomState, count: int) -> list[Deformation]:
+        tie, grid, _ = location
+        paths = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
+        draws = (Draw(path, grid, self._motion.draw(rng, grid)) for path in paths)
+        return realise([views.shifted(draw, rng) for draw in draws], self.model.folds)
 
     def _scores(self, run: Run, batch: Tensor, call: Call) -> tuple[type, dict[Hashable, Tensor]]:
         output = run(batch, call)
@@ -184,7 +184,7 @@ class GeodesicTTAInferer(Inferer):
     def _fuse(self, inputs: Tensor, run: Run, call: Call, tie: Ties, *, details: bool) -> _Fused:
         # Scans are placed where they are, since one in memory is recognised by its voxels on the host.
         scans = metatensor.split(inputs, "the input")
-        placed = [
+        location = [
             views.blind_placement(self.model, scan, own, self.device or scan.device)
             for scan, own in zip(scans, _one_each(tie, len(scans)), strict=True)
         ]
@@ -210,13 +210,13 @@ class GeodesicTTAInferer(Inferer):
         ) as bar:
             for done in range(0, wanted, self.views_per_batch):
                 count = min(self.views_per_batch, wanted - done)
-                drawn = [self._views(place, rng, count) for place, rng in zip(placed, rngs, strict=True)]
-                self._add_views(run, source, arguments, [place.grid for place in placed], drawn, fusions)
+                drawn = [self._views(place, rng, count) for place, rng in zip(location, rngs, strict=True)]
+                self._add_views(run, source, arguments, [place.grid for place in location], drawn, fusions)
                 bar.update(count)
         for row in fusions.values():
             for fusion in row:
                 fusion.finish()
-        return _Fused(kind, totals, fusions, placed)
+        return _Fused(kind, totals, fusions, location)
 
     def _add_views(
         self,

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.augment.path import Request, Route
+from monai_geoaug.augment.path import Draw, GeodesicPath
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis, homogeneous
 from monai_geoaug.geometry.provenance import with_trusted_affine
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Accumulate, Source
 from monai_geoaug.models import Model
-from monai_geoaug.models.base import Placed
+from monai_geoaug.models.base import Location
 from monai_geoaug.placement.tie import Tie
 
 _CANDIDATES = 4
@@ -24,31 +24,33 @@ _SHIFT_SHARE = 1 / 16  # Of a side, so that a thin slab stays in view.
 _SHARPNESS = 0.05  # Only a part of the blur, since most networks have been trained on interpolated samples too.
 
 
-def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None, device: torch.device) -> Placed:
+def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None, device: torch.device) -> Location:
     """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
-    placed = model.tie_and_place(image, device=device, blind=True) if tie is None else model.place(image, tie)
-    if not placed.tie.labelled:
-        return placed
-    located = with_trusted_affine(images.in_dims(images.voxels(image), placed.grid), placed.grid)
-    return placed._replace(tie=replace(model.tie(located, device=device, blind=True), index=placed.tie.index))
+    location = model.tie_and_place(image, device=device, blind=True) if tie is None else model.place(image, tie)
+    if not location.tie.labelled:
+        return location
+    located = with_trusted_affine(images.in_dims(images.voxels(image), location.grid), location.grid)
+    return location._replace(tie=replace(model.tie(located, device=device, blind=True), index=location.tie.index))
 
 
-def largest(model: Model, tie: Tie, rng: np.random.RandomState, t_range: Sequence[float], num_targets: int) -> Route:
+def largest(
+    model: Model, tie: Tie, rng: np.random.RandomState, t_range: Sequence[float], num_targets: int
+) -> GeodesicPath:
     """Of a few draws at one t, that which enlarges the anatomy most. A network's errors are of a size in voxels."""
     first = model.draw(tie, rng, t_range, num_targets, blind=True)
-    count = 0 if first.stretch is None else _CANDIDATES - 1
+    count = 0 if first.log_affine_rate is None else _CANDIDATES - 1
     others = (model.draw(tie, rng, (first.t, first.t), num_targets, blind=True) for _ in range(count))
-    return max([first, *others], key=Route.growth)
+    return max([first, *others], key=GeodesicPath.growth)
 
 
-def shifted(request: Request, rng: np.random.RandomState) -> Request:
+def shifted(draw: Draw, rng: np.random.RandomState) -> Draw:
     """A deformed view, moved by a voxel or two: a strided network's errors depend on where its strides fall."""
-    route, grid, motion = request
-    if route.t == 0:
-        return request
+    path, grid, motion = draw
+    if path.t == 0:
+        return draw
     reach = np.minimum(_SHIFT_VOXELS, _SHIFT_SHARE * np.array(grid.shape))
     shift = homogeneous(np.eye(grid.dims), grid.voxel_to_world[:-1, :-1] @ rng.uniform(-reach, reach))
-    return Request(route, grid, shift if motion is None else shift @ motion)
+    return Draw(path, grid, shift if motion is None else shift @ motion)
 
 
 def sharpened(batch: Tensor) -> Tensor:

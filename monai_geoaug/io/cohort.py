@@ -16,7 +16,7 @@ from monai_geoaug.io.identity import recorded_fingerprints
 from monai_geoaug.io.listing import discovery
 from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.io.preprocessing import Preprocessing
-from monai_geoaug.io.scan import Scan, labelled, realised, scan_of
+from monai_geoaug.io.scan import Scan, labelled, load_image, scan_of
 
 
 class Cohort:
@@ -90,10 +90,12 @@ class Cohort:
     def __getitem__(self, index: int) -> Scan:
         name = self.name(index)
         item = self._preprocess(self._items[index], name)
-        scan = scan_of(realised(item[self._image_key], name), name)
+        scan = scan_of(load_image(item[self._image_key], name), name)
         if self._labels and self._label_key in item:
             label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
-            scan = labelled(scan, realised(item[self._label_key], label_name, "label"), label_name, self._label_affine)
+            scan = labelled(
+                scan, load_image(item[self._label_key], label_name, "label"), label_name, self._label_affine
+            )
         return replace(scan, scan_id=self._ids[index], group=self._groups[index])
 
     def name(self, index: int) -> str:
@@ -110,11 +112,11 @@ class Cohort:
 
     def given(self, index: int) -> Image | None:
         """The image of a scan that was given in memory, before any preprocessing."""
-        return realised(self._items[index][self._image_key], self.name(index)) if self.in_memory(index) else None
+        return load_image(self._items[index][self._image_key], self.name(index)) if self.in_memory(index) else None
 
     def image(self, index: int) -> Image:
         """The scan's image after preprocessing, unchecked."""
-        return realised(self._preprocess(self._items[index], self.name(index))[self._image_key], self.name(index))
+        return load_image(self._preprocess(self._items[index], self.name(index))[self._image_key], self.name(index))
 
     def scan_id(self, index: int) -> str | None:
         return self._ids[index]

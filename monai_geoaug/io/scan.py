@@ -67,10 +67,10 @@ def as_scan(image: Any, name: str = "the image") -> Scan:
     ``name`` is what errors call an image in memory; a file goes by its path.
     """
     name = next(iter(files.paths_in(image)), name)
-    return scan_of(realised(image, name), name)
+    return scan_of(load_image(image, name), name)
 
 
-def realised(image: Any, name: str, kind: files.Kind = None) -> Image:
+def load_image(image: Any, name: str, kind: files.Kind = None) -> Image:
     """An image in memory, on the CPU and with its lazy operations applied."""
     if files.paths_in(image):
         return read_image(image, kind)

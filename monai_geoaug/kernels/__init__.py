@@ -35,7 +35,7 @@ __all__ = [
     "full_precision",
     "indices",
     "inside",
-    "locate",
+    "map_grid",
     "map_points",
     "peak_speed",
     "regrid",
@@ -128,8 +128,8 @@ def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:
     return _backend(mapping.displacement, mapping.displacement, points).map_points(mapping, points)
 
 
-def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
-    return _backend(mapping.displacement, mapping.displacement).locate(mapping, shape)
+def map_grid(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
+    return _backend(mapping.displacement, mapping.displacement).map_grid(mapping, shape)
 
 
 def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -> list[Tensor]:
@@ -173,7 +173,7 @@ def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device)
     """What adds warped images on this device to sums of this shape, as ``accumulation.at_points`` describes."""
     if backend := _warper([mapping], [torch.empty(1, device=device)]):
         return backend.accumulator(mapping, shape, device)
-    return functools.partial(accumulation.at_points, sample, locate(mapping, shape).to(device))
+    return functools.partial(accumulation.at_points, sample, map_grid(mapping, shape).to(device))
 
 
 def sharpened(values: Tensor, amount: float, padding: Padding = "border") -> Tensor:

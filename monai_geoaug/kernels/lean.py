@@ -126,7 +126,7 @@ def warp_batch(
 ) -> list[Tensor]:
     """``kernels.warp_batch``, for maps on the host."""
     solved = any(mapping.inverted and not copy for mapping, copy in zip(mappings, copied, strict=True))
-    maps = [np.stack([cpu.locate(own, shape).numpy() for own in mappings])] if solved else _terms(mappings, shape)
+    maps = [np.stack([cpu.map_grid(own, shape).numpy() for own in mappings])] if solved else _terms(mappings, shape)
     items = np.arange(len(mappings), dtype=np.int64).reshape(-1, *(1,) * len(shape))
     arrays = [items * source.values.stride(0) for source in sources]
     arrays += [np.reshape(copied, items.shape)[:, None], *_Bounds.arrays(sources[0].values.shape[2:]), *maps]
@@ -168,7 +168,7 @@ def _chosen(condition: Tensor, one: Tensor, other: Tensor) -> Tensor:
 
 
 def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> accumulation.Accumulate:
-    (points,) = transfer.send([cpu.locate(mapping, shape).numpy()], device)
+    (points,) = transfer.send([cpu.map_grid(mapping, shape).numpy()], device)
     return functools.partial(accumulation.at_points, _sample, points)
 
 

@@ -344,7 +344,7 @@ def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:
     return transform(mapping.after, points)
 
 
-def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
+def map_grid(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
     """Where ``mapping`` sends each voxel of a grid: (dims, *shape)."""
     return torch.cat([map_points(mapping, slab) for slab in _slabs(shape, mapping.displacement)], 1)
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import nearest_orthogonal
-from monai_geoaug.label_fusion.voting import Tally, blurred, box_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.label_fusion.voting import Votes, blurred, box_of
+from monai_geoaug.registration.volume import RegistrationImage
 
 _CONTESTED = 1e-3  # The runner-up's least share of the votes.
 _SCALES, _OUTLINES = (0.7, 1.5), (1.0, 2.5)  # Sigmas, in the scan's finest voxels: of the image, and of the votes.
@@ -32,7 +32,7 @@ _LEAST_ODDS = 0.72
 type Pair = tuple[int, int]
 
 
-class Dispute(NamedTuple):
+class ContestedVoxels(NamedTuple):
     """The (dims, n) voxels whose votes are shared by two classes, and the (n, features) evidence for the second."""
 
     pair: Pair
@@ -55,7 +55,7 @@ def _slopes(values: Tensor, voxels: Tensor, grid: Grid) -> Tensor:
     return kernels.upload(grid.world_to_voxel[:-1, :-1].T * grid.spacing.min() / 2, values) @ torch.stack(own)
 
 
-def _seen_by_class(image: Tensor, grid: Grid, tally: Tally, label: int, voxels: Tensor) -> Tensor:
+def _seen_by_class(image: Tensor, grid: Grid, tally: Votes, label: int, voxels: Tensor) -> Tensor:
     """Rows for these voxels: a class's brightness nearby, the spread of that, its votes, and its outlines.
 
     An outline is the votes blurred, and their slopes.
@@ -93,7 +93,7 @@ def _slice_means(values: Tensor, voxels: Tensor, grid: Grid) -> list[Tensor]:
     ]
 
 
-def disputes(scan: Subject, tally: Tally) -> Iterator[Dispute]:
+def contested_voxels(scan: RegistrationImage, tally: Votes) -> Iterator[ContestedVoxels]:
     """The contested voxels of a scan, by their pair of classes."""
     grid, image = scan.grid, scan.image.values[0]
     voxels = (tally.shares[1] > _CONTESTED).nonzero().T
@@ -106,7 +106,9 @@ def disputes(scan: Subject, tally: Tally) -> Iterator[Dispute]:
     for key, places in _groups(pairs[0] << 32 | pairs[1]):
         own = voxels[:, places]
         evidence = _evidence(seen[:, places], seen[:, places + count], shades[:, places], edge[:, places])
-        yield Dispute(divmod(key, 1 << 32), own, torch.stack([*evidence, *_slice_means(evidence[-1], own, grid)], 1))
+        yield ContestedVoxels(
+            divmod(key, 1 << 32), own, torch.stack([*evidence, *_slice_means(evidence[-1], own, grid)], 1)
+        )
 
 
 def _regression(scans: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -131,21 +133,21 @@ class Correction:
     weights: dict[Pair, Tensor]
 
     @classmethod
-    def learned(cls, examples: Iterable[tuple[Subject, Tally, Tensor]]) -> Correction:
+    def learned(cls, examples: Iterable[tuple[RegistrationImage, Votes, Tensor]]) -> Correction:
         """From scans, the votes on them, and their true classes, which are negative where they are unknown."""
         found: dict[Pair, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for scan, tally, truth in examples:
-            for pair, voxels, evidence in disputes(scan, tally):
+            for pair, voxels, evidence in contested_voxels(scan, tally):
                 classes = truth[tuple(voxels)]
                 useful = ((classes == pair[0]) | (classes == pair[1])).nonzero()[:, 0]
                 if len(useful := useful[:: len(useful) // _MOST_EXAMPLES + 1]):
                     found[pair].append((evidence[useful].cpu(), classes[useful].cpu() == pair[1]))
         return cls({pair: _regression(scans) for pair, scans in found.items() if len(scans) > 1})
 
-    def __call__(self, scan: Subject, tally: Tally) -> Tensor:
+    def __call__(self, scan: RegistrationImage, tally: Votes) -> Tensor:
         """The (*spatial) classes of a scan."""
         labels = tally.classes[0].clone()
-        for pair, voxels, evidence in disputes(scan, tally) if self.weights else ():
+        for pair, voxels, evidence in contested_voxels(scan, tally) if self.weights else ():
             if pair in self.weights:
                 second = evidence @ self.weights[pair].to(evidence) > (0 if pair[0] else math.log(_LEAST_ODDS))
                 labels[tuple(voxels)] = torch.where(second, pair[1], pair[0]).to(labels)

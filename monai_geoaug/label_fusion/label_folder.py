@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from monai.data import MetaTensor
 
-from monai_geoaug.execution.executor import digest
+from monai_geoaug.execution.executor import cache_key
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import atomic_path, files, read_image, stem
 
@@ -38,7 +38,7 @@ def _checksums(paths: Sequence[Path]) -> dict[str, str]:
 
 
 def _identity(image: MetaTensor) -> str:
-    return digest(image.as_tensor().float(), image.affine.float())
+    return cache_key(image.as_tensor().float(), image.affine.float())
 
 
 class LabelFolder:

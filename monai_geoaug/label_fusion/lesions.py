@@ -9,8 +9,8 @@ lazy from scipy import ndimage
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io.labels import class_map
-from monai_geoaug.label_fusion.voting import Voter, blurred, box_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.label_fusion.voting import WarpedAtlas, blurred, box_of
+from monai_geoaug.registration.volume import RegistrationImage
 
 _LEAST_VOXELS = 20
 _RIM, _RIM_REACH = 1.5, 5  # The sigma of a class's surroundings, and how far they reach, in voxels.
@@ -29,7 +29,7 @@ def voxels_of(label: np.ndarray, classes: Collection[int]) -> np.ndarray:
 
 
 def abstaining(classes: np.ndarray, grid: Grid, lesion: np.ndarray, ignored: np.ndarray) -> np.ndarray:
-    """A voter's classes, inverted where they are only a guess. Under a lesion that is the nearest other class."""
+    """A atlas's classes, inverted where they are only a guess. Under a lesion that is the nearest other class."""
     guesses = classes.copy()
     if lesion.any() and not lesion.all():
         (tight,) = ndimage.find_objects(lesion.view(np.uint8))
@@ -39,11 +39,11 @@ def abstaining(classes: np.ndarray, grid: Grid, lesion: np.ndarray, ignored: np.
     return np.where(lesion | ignored, ~guesses, classes)
 
 
-def faded(scan: Subject, voter: Voter) -> dict[int, bool]:
-    """For each class that stands out in the voter's image, whether the scan shows nothing where it would lie."""
+def faded(scan: RegistrationImage, atlas: WarpedAtlas) -> dict[int, bool]:
+    """For each class that stands out in the atlas's image, whether the scan shows nothing where it would lie."""
     grid = scan.grid
-    (classes,), labelled = voter.label.onto(grid, voter.pull, "nearest")
-    (own, _), (warped, weight) = scan.onto(grid), voter.subject.onto(grid, voter.pull)
+    (classes,), labelled = atlas.label.resample(grid, atlas.pull, "nearest")
+    (own, _), (warped, weight) = scan.resample(grid), atlas.subject.resample(grid, atlas.pull)
     images, found = torch.stack([warped, own]), {}
     classes = classes.masked_fill(~labelled | (weight < 0.5), -1)
     for number in classes[classes > 0].unique().tolist():

@@ -17,20 +17,20 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from monai_geoaug.execution.executor import digest
+from monai_geoaug.execution.executor import cache_key
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io import Cohort, Scan, label_paths, list_items, stem, write_label
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.listing import discovery
 from monai_geoaug.io.listing.splits import Fold
-from monai_geoaug.io.scan import realised, scan_of
+from monai_geoaug.io.scan import load_image, scan_of
 from monai_geoaug.label_fusion.label_folder import LabelFolder
-from monai_geoaug.label_fusion.multi_atlas import Panel
+from monai_geoaug.label_fusion.multi_atlas import MultiAtlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, registering
-from monai_geoaug.registration.preparation import subject_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.preparation import registration_image
+from monai_geoaug.registration.volume import RegistrationImage
 
 SETTINGS = RegistrationSettings(regularity=10.0, window=1.2)
 """Looser than a fit's: these maps carry labels, and no shape is drawn from them."""
@@ -49,7 +49,7 @@ def _distinct(cohort: Cohort, rows: Iterable[int]) -> Iterator[tuple[int, Scan]]
     seen = set()
     for row in rows:
         scan = cohort[row]
-        if (key := digest(scan.image, scan.grid, scan.label, scan.label_grid)) not in seen:
+        if (key := cache_key(scan.image, scan.grid, scan.label, scan.label_grid)) not in seen:
             seen.add(key)
             yield row, scan
 
@@ -132,33 +132,33 @@ def propagate_labels(
         rows, scans = zip(*itertools.islice(_distinct(cohort, known), max_sources), strict=True)
         labels, prepare = (
             [items[n][label_key] for n in rows],
-            functools.partial(subject_of, channel=channel, device=device),
+            functools.partial(registration_image, channel=channel, device=device),
         )
-        panel, examples = (
-            Panel.of(scans, labels, prepare, settings or SETTINGS, lesions, ignore_label),
+        multi_atlas, examples = (
+            MultiAtlas.of(scans, labels, prepare, settings or SETTINGS, lesions, ignore_label),
             paths_in(labels[0]),
         )
         inputs = [path for item in items for key in (image_key, label_key) for path in paths_in(item.get(key))]
         outputs = functools.cache(lambda: LabelFolder(folder, inputs))
-        recipe = digest(metadata.version("monai-geoaug"), panel, float(min_dice))
+        recipe = cache_key(metadata.version("monai-geoaug"), multi_atlas, float(min_dice))
 
-        def read(index: int) -> tuple[Subject, Image]:
-            image = realised(items[index][image_key], cohort.name(index))
+        def read(index: int) -> tuple[RegistrationImage, Image]:
+            image = load_image(items[index][image_key], cohort.name(index))
             check_same_dims(scans[0], scan := scan_of(image, cohort.name(index)))
             return prepare(scan), image
 
-        lesson = functools.cache(lambda: panel.rehearse((read(n)[0] for n in wanted), min_dice))
+        calibration = functools.cache(lambda: multi_atlas.leave_one_out((read(n)[0] for n in wanted), min_dice))
 
-        def label_for(subject: Subject, image: Image) -> Any:
-            classes = panel.label(subject, lesson())
-            return None if classes is None else _beside(panel.palette[:, classes.cpu().numpy()], image)
+        def label_for(subject: RegistrationImage, image: Image) -> Any:
+            classes = multi_atlas.label(subject, calibration())
+            return None if classes is None else _beside(multi_atlas.palette[:, classes.cpu().numpy()], image)
 
         def label_of(index: int) -> Any:
             subject, image = read(index)
             if not (paths_in(items[index][image_key]) and isinstance(image, MetaTensor)):
                 return label_for(subject, image)
             source = cohort.name(index)
-            base = f"{stem(source)}-{digest(recipe, subject, tuple(image.shape), image.affine)[:10]}"
+            base = f"{stem(source)}-{cache_key(recipe, subject, tuple(image.shape), image.affine)[:10]}"
             corrected = outputs().corrected(source, image)
             paths = corrected or label_paths(folder / base, examples, image)
             if not (corrected or all(path.exists() for path in paths)):

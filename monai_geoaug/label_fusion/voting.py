@@ -14,7 +14,7 @@ from monai_geoaug.geometry import Grid, images
 from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.kernels import LatticeMap, Source
 from monai_geoaug.registration.similarity import local_correlation
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 # Sigmas, in the scan's finest voxels: of a patch, of its surroundings, and of the brightness that is evened out.
 _PATCH, _SURROUNDINGS, _SHADING = 0.6, 2.5, 6.0
@@ -28,18 +28,18 @@ _BEYOND = 0.1  # How far past its faces a label still tells whether a region is 
 _TILE = {2: 256, 3: 56}
 
 
-class Voter(NamedTuple):
+class WarpedAtlas(NamedTuple):
     """A labelled scan, its classes numbered from a background of 0, and the map from another scan's world to its.
 
     A negative class, ``~guess``, has no vote. The guess stands only where no other voter knows better.
     """
 
-    subject: Subject
+    subject: RegistrationImage
     label: Volume
     pull: LatticeMap
 
 
-class Tally(NamedTuple):
+class Votes(NamedTuple):
     """The (2, *spatial) classes with the most and the second most votes, and their shares of all votes."""
 
     classes: Tensor
@@ -62,21 +62,21 @@ def _standardised(image: Tensor, grid: Grid) -> Tensor:
     return detail * (blurred(detail.square(), grid, _SHADING) + _FLAT * image.var() + 1e-12).rsqrt()
 
 
-def agreement(scan: Subject, voter: Voter) -> float:
-    """The local correlation of the two images in and around the voter's structures: at most one."""
+def agreement(scan: RegistrationImage, atlas: WarpedAtlas) -> float:
+    """The local correlation of the two images in and around the atlas's structures: at most one."""
     grid = scan.grid
-    (image, _), (warped, in_view) = scan.onto(grid), voter.subject.onto(grid, voter.pull)
-    (classes,), labelled = voter.label.onto(grid, voter.pull, "nearest")
+    (image, _), (warped, in_view) = scan.resample(grid), atlas.subject.resample(grid, atlas.pull)
+    (classes,), labelled = atlas.label.resample(grid, atlas.pull, "nearest")
     near = blurred(((classes > 0) & labelled).float(), grid, _SURROUNDINGS)
     return -float(local_correlation(image[None], (near * in_view)[None], _SURROUNDINGS)(warped[None]))
 
 
-def _shares(voter: Voter, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The voter's classes that reach this grid, and the (classes, *shape) share that each has of every voxel.
+def _shares(atlas: WarpedAtlas, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The atlas's classes that reach this grid, and the (classes, *shape) share that each has of every voxel.
 
     Beyond its field of view it has a faint vote for the background.
     """
-    points, label = voter.label.locate(grid, voter.pull), voter.label.values[0]
+    points, label = atlas.label.map_grid(grid, atlas.pull), atlas.label.values[0]
     last = points.new_tensor(label.shape) - 1
     low, high = (ends.clamp(min=0).minimum(last) for ends in torch.aminmax(points.flatten(1), dim=1))
     part = box_of(label, low.floor().long(), high.ceil().long() + 1)
@@ -88,14 +88,14 @@ def _shares(voter: Voter, grid: Grid) -> tuple[Tensor, Tensor]:
     return classes, shares
 
 
-def _with_guesses(votes: Tensor, voters: Sequence[Voter], grid: Grid) -> Tensor:
+def _with_guesses(votes: Tensor, atlases: Sequence[WarpedAtlas], grid: Grid) -> Tensor:
     """(classes, *shape) votes, with the commonest guess wherever there is one and nobody knows the class."""
     guesses, known = torch.zeros_like(votes), torch.zeros_like(votes[0], dtype=torch.bool)
-    for voter in voters:
-        points, shape = voter.label.locate(grid, voter.pull), np.array(voter.label.grid.shape)
+    for atlas in atlases:
+        points, shape = atlas.label.map_grid(grid, atlas.pull), np.array(atlas.label.grid.shape)
         margin = kernels.upload(_BEYOND * shape, points).view(-1, *[1] * grid.dims)
         near = kernels.inside(points + margin, ((1 + 2 * _BEYOND) * shape).tolist())
-        classes = kernels.sample(Source(voter.label.values, "nearest"), points).long()
+        classes = kernels.sample(Source(atlas.label.values, "nearest"), points).long()
         known |= near & (classes[0] >= 0)
         guesses.scatter_add_(0, (~classes).clamp(min=0), (near & (classes < 0)).float())
     count, commonest = guesses.max(0, keepdim=True)
@@ -120,31 +120,31 @@ def box_of(values: Tensor, start: np.ndarray | Tensor, stop: np.ndarray | Tensor
     return values[(..., *map(slice, start.tolist(), stop.tolist(), strict=True))]  # type: ignore[index]
 
 
-def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:
+def vote(scan: RegistrationImage, atlases: Sequence[WarpedAtlas]) -> Votes:
     """The votes at each voxel of the scan.
 
-    Each voter votes with the voxel that lies there and with its neighbours, which mends small misregistrations.
+    Each atlas votes with the voxel that lies there and with its neighbours, which mends small misregistrations.
     """
     grid = scan.grid
-    own, framed = _standardised(scan.onto(grid)[0], grid), grid.window([-1] * grid.dims, np.add(grid.shape, 2))
-    seen = [_standardised(images.sharpened(v.subject.onto(framed, v.pull)[0][None])[0], framed) for v in voters]
+    own, framed = _standardised(scan.resample(grid)[0], grid), grid.window([-1] * grid.dims, np.add(grid.shape, 2))
+    seen = [_standardised(images.sharpened(v.subject.resample(framed, v.pull)[0][None])[0], framed) for v in atlases]
     windows, steps = [_windows(grid, sigma, own) for sigma in (_PATCH, _SURROUNDINGS)], _steps(grid)
-    lows, highs = zip(*(map(int, voter.label.values.aminmax()) for voter in voters), strict=True)
+    lows, highs = zip(*(map(int, atlas.label.values.aminmax()) for atlas in atlases), strict=True)
     count = 1 + max(*highs, ~min(lows))
-    tally = Tally(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
+    tally = Votes(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
     tally.shares[0] = 1
     for start, stop in _tiles(grid.shape):
         size, low, high = stop - start, np.maximum(start - _HALO, 0), np.minimum(stop + _HALO, grid.shape)
         tile = grid.window(start - 1, size + 2)
-        if not any(voter.label.onto(tile, voter.pull, "nearest")[0].any() for voter in voters):
+        if not any(atlas.label.resample(tile, atlas.pull, "nearest")[0].any() for atlas in atlases):
             continue
         patch, around = (
             [matrix[a:b, c:d] for matrix, a, b, c, d in zip(matrices, start, stop, low, high, strict=True)]
             for matrices in windows
         )
         votes = own.new_zeros(count, *size)
-        for voter, image in zip(voters, seen, strict=True):
-            classes, shares = _shares(voter, tile)
+        for atlas, image in zip(atlases, seen, strict=True):
+            classes, shares = _shares(atlas, tile)
             cast = own.new_zeros(len(classes), *size)
             for step, weight in steps:
                 squares = (box_of(image, low + step + 1, high + step + 1) - box_of(own, low, high)).square_()
@@ -155,7 +155,7 @@ def vote(scan: Subject, voters: Sequence[Voter]) -> Tally:
                 )
             votes.index_add_(0, classes, cast)
         if min(lows) < 0:
-            votes = _with_guesses(votes, voters, grid.window(start, size))
+            votes = _with_guesses(votes, atlases, grid.window(start, size))
         votes /= votes.sum(0)
         for rank in range(2):
             share, winner = votes.max(0, keepdim=True)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.augment.path import FoldCount, Request, Route, realise
+from monai_geoaug.augment.path import Draw, FoldCount, GeodesicPath, realise
 from monai_geoaug.geometry import Deformation, Grid
 from monai_geoaug.geometry.images import Image, file_name, voxels
 from monai_geoaug.geometry.provenance import LabelAffine, PlacementError, believed_grid, companion_grid, grid_in
@@ -27,7 +27,7 @@ class UnknownScanError(PlacementError):
     """The model does not know a scan, or cannot register it. Any other ``PlacementError`` is the pipeline's mistake."""
 
 
-class Placed(NamedTuple):
+class Location(NamedTuple):
     """A tied image's grid. ``frame`` is the affine to that world from the image's own, if its reader has another."""
 
     tie: Tie
@@ -118,7 +118,7 @@ class Model(ABC):
         """
 
     @abstractmethod
-    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route: ...
+    def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath: ...
 
     def trusts_affine(self, tie: Tie) -> bool:
         """Whether this scan was fitted as a MetaTensor that no file vouched for either."""
@@ -158,7 +158,7 @@ class Model(ABC):
 
     def place(
         self, image: Image, tie: Tie | Tensor | None = None, scan_id: Any = None, *, trust_affine: bool = False
-    ) -> Placed:
+    ) -> Location:
         """Tie an image without registering it, and find its grid. ``trust_affine`` vouches for the image's own."""
         found = self.look_up(image, scan_id) if tie is None else self.own(tie)
         if found is None:
@@ -168,7 +168,7 @@ class Model(ABC):
                 "the random transforms."
             )
         if not found.signature.numel():
-            return Placed(found, grid_in(image, self.dims))
+            return Location(found, grid_in(image, self.dims))
         view = found.view
         grid = believed_grid(image, view.dims, expected=view if trust_affine or self.trusts_affine(found) else None)
         if grid is None:
@@ -176,31 +176,31 @@ class Model(ABC):
                 raise signature.changed(f"its shape has changed from {view.shape} to {shape}")
             check = functools.partial(signature.check_orientation, found.signature, shape)
             self.checks.submit(voxels(image).device, functools.partial(signature.read, image, view), check)
-            return Placed(found, view)
+            return Location(found, view)
         frame = self.reader_frame(image, found, grid)
         grid = grid if frame is None else grid.transformed(frame)
         if grid.matches(view):
-            return Placed(found, view, frame)  # The very grid that it gets without metadata, for equal results.
+            return Location(found, view, frame)  # The very grid that it gets without metadata, for equal results.
         if not grid.overlaps(view):
             raise PlacementError(
                 "The image's affine puts it outside the scan that it was tied as. Keep the affine as it was loaded, "
                 "or put GeodesicAlignd after the step that changes it."
             )
-        return Placed(found, grid, frame)
+        return Location(found, grid, frame)
 
     def tie_and_place(
         self, image: Image, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
-    ) -> Placed:
+    ) -> Location:
         """``tie``, together with the image's grid. The checks have passed."""
         return self._recognised(image, scan_id, blind) or self._place_own(
             image, self.tie(image, scan_id=scan_id, group=group, device=device, blind=blind)
         )
 
-    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Placed | None:
+    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Location | None:
         """``tie_and_place`` for a scan that was in the fit and needs no registration."""
         return None
 
-    def _place_own(self, image: Image, tie: Tie) -> Placed:
+    def _place_own(self, image: Image, tie: Tie) -> Location:
         """Place the scan that a tie was made from. An affine that gives the tie's own grid needs no other proof."""
         return self.place(image, tie, trust_affine=tie.view.matches(grid_in(image, tie.view.dims)))
 
@@ -212,10 +212,10 @@ class Model(ABC):
         num_targets: int | None = None,
         *,
         blind: bool = False,
-    ) -> Route:
+    ) -> GeodesicPath:
         """Make all of a draw's random choices, on the host."""
         low, high = self.t_range if t_range is None else t_range
-        return self._route(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
+        return self._path(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
 
     def sample(
         self,
@@ -239,11 +239,11 @@ class Model(ABC):
             raise TypeError(f"rng must be a numpy.random.RandomState, not {type(rng).__name__}.")
         check_draw_options(t_range, num_targets)
         image = loaded(image)
-        placed = self.place(image, (self.look_up(image) or self.tie(image)) if tie is None else tie)
-        return self._realised(self.draw(placed.tie, rng, t_range, num_targets), placed)
+        location = self.place(image, (self.look_up(image) or self.tie(image)) if tie is None else tie)
+        return self._realised(self.draw(location.tie, rng, t_range, num_targets), location)
 
-    def _realised(self, route: Route, placed: Placed) -> Deformation:
-        return placed.in_own_world(realise([Request(route, placed.grid)], self.folds)[0])
+    def _realised(self, path: GeodesicPath, location: Location) -> Deformation:
+        return location.in_own_world(realise([Draw(path, location.grid)], self.folds)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return self

@@ -13,12 +13,12 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas
-from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.cohort import FittedCohort
 from monai_geoaug.atlas.fitting import cohort_of, with_maps
-from monai_geoaug.augment.path import Route
-from monai_geoaug.execution.executor import Tensors, joined
+from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.execution.executor import Tensors, concatenate
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.grid import transform_points
 from monai_geoaug.geometry.images import Image, file_name, voxels
 from monai_geoaug.geometry.probes import Probes, nearest_voxels, read_voxels
 from monai_geoaug.geometry.provenance import PlacementError, believed_grid, grid_in
@@ -26,12 +26,12 @@ from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.io.fingerprints import of_id, of_path
 from monai_geoaug.io.identity import contents, fingerprints_of
 from monai_geoaug.io.listing.splits import Fold
-from monai_geoaug.models.base import Model, Placed, UnknownScanError, loaded
+from monai_geoaug.models.base import Location, Model, UnknownScanError, loaded
 from monai_geoaug.placement import readers, signature
 from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration.pair import registering
-from monai_geoaug.registration.preparation import subject_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.preparation import registration_image
+from monai_geoaug.registration.volume import RegistrationImage
 
 _SHORTLIST = 3
 _RIVALS, _TEMPLATE_PROBES = 16, 600
@@ -51,7 +51,7 @@ class FittedModel(Model):
 
     dims: int
 
-    def __init__(self, fitted: Fit, transform: Any = None) -> None:
+    def __init__(self, fitted: FittedCohort, transform: Any = None) -> None:
         self.fitted, self._transform = fitted, transform
         self.id_key, self.class_key = fitted.options.id_key, fitted.options.class_key
         self.dims = fitted.atlases[0].space.lattice.dims
@@ -64,16 +64,16 @@ class FittedModel(Model):
     def _refit(self, data: Any, **arguments: Any) -> Self:
         """A model like this one, fitted on other data with these shared arguments."""
 
-    def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor | None:
+    def _first_guess(self, group: int, subjects: Sequence[RegistrationImage], poses: Tensor) -> Tensor | None:
         """Momenta from which to start registering aligned scans, for a model that can predict them."""
         return None
 
-    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
-        return self._route_to(tie, *self._target(tie, rng, num_targets, blind), t)
+    def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
+        return self._path_to(tie, *self._target(tie, rng, num_targets, blind), t)
 
-    def _route_to(self, tie: Tie, momentum: Tensor, log: np.ndarray, t: float) -> Route:
+    def _path_to(self, tie: Tie, momentum: Tensor, log: np.ndarray, t: float) -> GeodesicPath:
         space, own = self.fitted.atlases[tie.group].space, tie.momenta[0]
-        return Route(tie, space, own, momentum - own, log - pose_log(tie), t)
+        return GeodesicPath(tie, space, own, momentum - own, log - pose_log(tie), t)
 
     def __len__(self) -> int:
         return len(self.fitted.identities)
@@ -94,7 +94,8 @@ class FittedModel(Model):
         """The cohort's mean image, with one channel for each class's template, on the first one's grid."""
         grid = self.fitted.atlases[0].template.grid
         return MetaTensor(
-            torch.cat([a.template.image.onto(grid)[0] for a in self.fitted.atlases]), torch.tensor(grid.voxel_to_world)
+            torch.cat([a.template.image.resample(grid)[0] for a in self.fitted.atlases]),
+            torch.tensor(grid.voxel_to_world),
         )
 
     def contains(self, data: Any) -> Membership:
@@ -212,7 +213,7 @@ class FittedModel(Model):
             return row  # It cannot be placed, and ``place`` says why.
         if not (fit.preprocessed or getattr(image, "applied_operations", None) or grid.matches(view)):
             return None
-        seen, indices = nearest_voxels(moved(view.voxel_to_world, signature.indices(view.shape).T), grid)
+        seen, indices = nearest_voxels(transform_points(view.voxel_to_world, signature.indices(view.shape).T), grid)
         others = [n for n in range(min(len(self), _RIVALS)) if n != row]
         own, *rivals = fit.scans["signatures"][[row, *others]].numpy()[:, seen]
 
@@ -246,19 +247,19 @@ class FittedModel(Model):
     def trusts_affine(self, tie: Tie) -> bool:
         return tie.index >= 0 and bool(self.fitted.scans["in_memory"][tie.index])
 
-    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Placed | None:
+    def _recognised(self, image: Image, scan_id: Any, blind: bool) -> Location | None:
         row = self.row_of(image, scan_id, _SURE_LEAD)
         if row is None or (blind and self._member(row).labelled):
             return None
-        placed = self._place_own(image, self._member(row))
-        return placed._replace(tie=placed.tie.seen_as(image, placed.grid))
+        location = self._place_own(image, self._member(row))
+        return location._replace(tie=location.tie.seen_as(image, location.grid))
 
     def tie(
         self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
     ) -> Tie:
         image = loaded(image)
-        if placed := self._recognised(image, scan_id, blind):
-            return placed.tie
+        if location := self._recognised(image, scan_id, blind):
+            return location.tie
         (tie,) = self.tie_all([image], groups=None if blind or group is None else [group], device=device)
         row = self.row_of(image, scan_id, _SURE_LEAD)
         return tie if row is None else replace(tie, index=row)
@@ -325,7 +326,7 @@ class FittedModel(Model):
     ) -> list[Tie]:
         """Align each scan to the templates it may belong to, register it to the best few, and keep the best."""
         device = atlases[0].template.image.values.device
-        subjects = [subject_of(scan, self.fitted.options.channel, device) for scan in scans]
+        subjects = [registration_image(scan, self.fitted.options.channel, device) for scan in scans]
 
         def each_template(stage: Any, pairs: list[tuple[int, int]]) -> dict[tuple[int, int], Tensors]:
             found = {}
@@ -342,7 +343,7 @@ class FittedModel(Model):
             return own[:count]
 
         def match(group: int, members: list[int]) -> Tensors:
-            batch, poses = [subjects[n] for n in members], joined([aligned[n, group] for n in members])["poses"]
+            batch, poses = [subjects[n] for n in members], concatenate([aligned[n, group] for n in members])["poses"]
             return atlases[group].match(batch, poses, self._first_guess(group, batch, poses))
 
         pairs = [(n, group) for n, groups in enumerate(choices) for group in groups]
@@ -351,7 +352,7 @@ class FittedModel(Model):
         winners = [best(matched, n, 1)[0] for n in range(len(scans))]
         return [self._tied(scans[n], subjects[n], group, matched[n, group], labelled) for n, group in winners]
 
-    def _tied(self, scan: Scan, subject: Subject, group: int, found: Tensors, labelled: bool) -> Tie:
+    def _tied(self, scan: Scan, subject: RegistrationImage, group: int, found: Tensors, labelled: bool) -> Tie:
         pose, score = found["poses"][0].numpy(), float(found["scores"])
         if fault := self.fitted.fault(group, pose, score):
             raise UnknownScanError(
@@ -369,5 +370,5 @@ class FittedModel(Model):
             **self._new_fields(scan, subject, group, found),
         )
 
-    def _new_fields(self, scan: Scan, subject: Subject, group: int, found: Tensors) -> dict[str, Any]:
+    def _new_fields(self, scan: Scan, subject: RegistrationImage, group: int, found: Tensors) -> dict[str, Any]:
         return {"momenta": found["momenta"], "maps": with_maps(self.fitted.atlases[group], found)["maps"][0]}

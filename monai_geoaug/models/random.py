@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from monai_geoaug.augment.path import Route
+from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.geometry import GaussianMetric, Grid, Metric, ShapeSpace
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.metric import metric_config, metric_from
@@ -93,7 +93,7 @@ class RandomGeodesics(Model):
         image = loaded(image)
         return self.look_up(image).seen_as(image, grid_in(image, None))
 
-    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
+    def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         space, spread = _spectrum(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)
         noise = (rng.standard_normal(spread.shape) * spread * self.magnitude).astype(np.float32)
-        return Route(tie, space, None, torch.from_numpy(noise), None, t if self.magnitude else 0.0)
+        return GeodesicPath(tie, space, None, torch.from_numpy(noise), None, t if self.magnitude else 0.0)

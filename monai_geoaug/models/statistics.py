@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.cohort import FittedCohort
 from monai_geoaug.io.storage import State
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.placement.tie import Tie
@@ -32,7 +32,9 @@ class ShapeStatistics(FittedModel):
     num_targets: ClassVar[int] = 2
     """A single Gaussian target has longer tails than a real one, and its draws would often be shortened."""
 
-    def __init__(self, fitted: Fit, momenta: Tensor, logs: Tensor, cohort_size: int, card: Mapping[str, str]) -> None:
+    def __init__(
+        self, fitted: FittedCohort, momenta: Tensor, logs: Tensor, cohort_size: int, card: Mapping[str, str]
+    ) -> None:
         """The first row of ``momenta`` and of ``logs`` is the mean, and each other one standard deviation of a mode."""
         super().__init__(fitted)
         self.cohort_size, self.card, self._stored = cohort_size, frozendict(card), {"momenta": momenta, "logs": logs}
@@ -114,7 +116,7 @@ class ShapeStatistics(FittedModel):
     @classmethod
     def from_state(cls, state: State) -> ShapeStatistics:
         config, tensors = state
-        fitted = Fit.from_state(config["fit"], tensors)
+        fitted = FittedCohort.from_state(config["fit"], tensors)
         return cls(fitted, tensors["modes.momenta"], tensors["modes.logs"], config["cohort_size"], config["card"])
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.atlas import pairwise
-from monai_geoaug.atlas.cohort import Fit, FitOptions
-from monai_geoaug.atlas.fitting import Fitter, cohort_of, working
-from monai_geoaug.augment.path import Route
-from monai_geoaug.execution.executor import Tensors, Work
+from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
+from monai_geoaug.atlas.fitting import CohortFitter, cohort_of, fit_executor
+from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.execution.executor import Executor, Tensors
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.geometry.provenance import LabelAffine, PlacementError
 from monai_geoaug.io import Cohort, Scan
@@ -23,7 +23,7 @@ from monai_geoaug.models.base import loaded
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 
 def _mix(momenta: Tensor, logs: np.ndarray, chosen: list[int], rng: np.random.RandomState) -> tuple[Tensor, np.ndarray]:
@@ -57,7 +57,7 @@ class GeodesicSubspace(FittedModel):
 
     kind: ClassVar[str] = "subspace"
 
-    def __init__(self, fitted: Fit, transform: Any = None, references: Cohort | None = None) -> None:
+    def __init__(self, fitted: FittedCohort, transform: Any = None, references: Cohort | None = None) -> None:
         super().__init__(fitted, transform)
         self._references = references
 
@@ -116,8 +116,8 @@ class GeodesicSubspace(FittedModel):
         settings = settings or RegistrationSettings()
         options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform, fold=fold, label_affine=label_affine)
-        with working(progress, cache_dir, distributed, cohort, template, options, strategy) as work:
-            fitter = Fitter(cohort, options, work, device)
+        with fit_executor(progress, cache_dir, distributed, cohort, template, options, strategy) as executor:
+            fitter = CohortFitter(cohort, options, executor, device)
             fitted = fitter.run(template)
             if strategy == "pairwise":
                 return cls(pairwise.paired(fitter, fitted), transform, cohort)
@@ -139,7 +139,7 @@ class GeodesicSubspace(FittedModel):
 
     @classmethod
     def from_state(cls, state: State) -> GeodesicSubspace:
-        return cls(Fit.from_state(*state))
+        return cls(FittedCohort.from_state(*state))
 
     def with_references(self, data: Any, *, transform: Any = None) -> GeodesicSubspace:
         """This pairwise model, able to tie unseen scans by registering them to some of ``data``.
@@ -164,30 +164,30 @@ class GeodesicSubspace(FittedModel):
         if self.strategy != "atlas":
             raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
         image = loaded(image)
-        placed, goal = self.tie_and_place(image), self.tie(target)
-        if goal.group != placed.tie.group:
+        location, goal = self.tie_and_place(image), self.tie(target)
+        if goal.group != location.tie.group:
             raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
-        return self._realised(self._route_to(placed.tie, goal.momenta[0], pose_log(goal), t), placed)
+        return self._realised(self._path_to(location.tie, goal.momenta[0], pose_log(goal), t), location)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         chosen = _pick(self.fitted.targets[tie.group], num_targets, rng, without=tie.index)
         return _mix(self.fitted.momenta(blind), self.fitted.pose_logs, chosen, rng)
 
-    def _route(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> Route:
+    def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         if self.strategy == "atlas":
-            return super()._route(tie, rng, t, num_targets, blind)
+            return super()._path(tie, rng, t, num_targets, blind)
         logs = tie.partners.numpy()
         momentum, log = _mix(
             tie.momenta, logs, _pick(np.flatnonzero(np.isfinite(logs[:, 0, 0])), num_targets, rng), rng
         )
-        return Route(tie, self.fitted.atlases[tie.group].space, None, momentum, log - pose_log(tie), t)
+        return GeodesicPath(tie, self.fitted.atlases[tie.group].space, None, momentum, log - pose_log(tie), t)
 
     def _member_fields(self, row: Tensors) -> dict[str, Any]:
         if self.strategy == "atlas":
             return super()._member_fields(row)
         return {"momenta": row["pair_momenta"], "partners": row["pair_partners"]}
 
-    def _new_fields(self, scan: Scan, subject: Subject, group: int, found: Tensors) -> dict[str, Any]:
+    def _new_fields(self, scan: Scan, subject: RegistrationImage, group: int, found: Tensors) -> dict[str, Any]:
         if self.strategy == "atlas":
             return super()._new_fields(scan, subject, group, found)
         fit, cohort = self.fitted, self._references
@@ -199,7 +199,7 @@ class GeodesicSubspace(FittedModel):
                 f"To tie {scan.name}, a pairwise model must register it to some of the scans it was fitted on. Give "
                 "it those with model.with_references(train_files), or fit with strategy='atlas'."
             )
-        fitter, count = Fitter(cohort, fit.options, Work(), subject.image.values.device), pairwise.slots(fit)
+        fitter, count = CohortFitter(cohort, fit.options, Executor(), subject.image.values.device), pairwise.slots(fit)
         chosen = pairwise.choose(candidates, count, [fit.options.seed])
         partners = ((fitter.subject(cohort[rows[row]]), fit.scans["poses"][row]) for row in chosen)
         return pairwise.momenta_towards(fitter, fit.atlases[group], subject, found["poses"][0], partners, count)

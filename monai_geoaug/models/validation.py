@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.atlas.cohort import Fit
+from monai_geoaug.atlas.cohort import FittedCohort
 from monai_geoaug.geometry import Grid, ShapeSpace
 from monai_geoaug.geometry.metric import metric_from
 from monai_geoaug.io.storage import State
@@ -226,7 +226,7 @@ def check_state(kind: str, state: State) -> None:
             _check_config({"mode": only}, {"mode": _optional(_whole(0, modes - 1))})
 
 
-def _check_lattices(fit: Fit) -> None:
+def _check_lattices(fit: FittedCohort) -> None:
     """A draw's lattice covers the scan in cells of the template's size, so the two must be in proportion."""
     groups, poses, views = (fit.scans[name].numpy() for name in ("groups", "poses", "view_affines"))
     lattices = np.stack([atlas.space.lattice.voxel_to_world for atlas in fit.atlases])[groups]

@@ -35,18 +35,18 @@ def _codes(count: int) -> np.ndarray:
 
 
 def label_loss(
-    moving: Volume, stills: Sequence[Volume | None], pulls: Sequence[LatticeMap], grid: Grid
+    moving: Volume, fixed_batch: Sequence[Volume | None], pulls: Sequence[LatticeMap], grid: Grid
 ) -> Callable[[Tensor], Tensor]:
     """From (dims, batch, *shape) positions on ``grid`` to the (batch,) mismatch of the labels, about 1 - Dice.
 
     A class counts only if it overlaps under ``pulls``. Voxels of any other, such as a tumour, are left out.
     """
-    source, _ = moving.onto(grid, mode="label")
+    source, _ = moving.resample(grid, mode="label")
     classes = source.unique()
     classes = classes[classes > 0]
     like = pulls[0].displacement
     if not len(classes):
-        return lambda points: like.new_zeros(len(stills))
+        return lambda points: like.new_zeros(len(fixed_batch))
     codes = kernels.upload(_codes(len(classes)), like)
     blur = [gaussian_windows(n, n, 0.7, like) for n in grid.shape]
 
@@ -55,10 +55,10 @@ def label_loss(
         return kernels.along_axes(codes.T[:, place] * (classes[place] == labels), blur)
 
     moving_codes, targets, weights = Source(encoded(source[0])), [], []
-    for still, pull in zip(stills, pulls, strict=True):
-        (seen,), in_view = (still or moving).onto(grid, mode="label")
-        (warped,), also_in_view = moving.onto(grid, pull, "label")
-        valid = in_view & also_in_view & (still is not None)
+    for fixed, pull in zip(fixed_batch, pulls, strict=True):
+        (seen,), in_view = (fixed or moving).resample(grid, mode="label")
+        (warped,), also_in_view = moving.resample(grid, pull, "label")
+        valid = in_view & also_in_view & (fixed is not None)
         shared = classes[dice(seen[valid], warped[valid], classes) >= _LEAST_DICE]
         known = torch.cat([shared, shared.new_zeros(1)])
         valid &= torch.isin(seen, known) & torch.isin(warped, known)

@@ -17,7 +17,7 @@ from monai_geoaug.kernels import Source
 from monai_geoaug.registration.label_loss import label_loss
 from monai_geoaug.registration.lbfgs import minimise
 from monai_geoaug.registration.similarity import MEASURES, Similarity
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 CELLS_PER_STEP = 2.5
 """How far a step may carry a point while images are matched, which needs less accuracy than a draw."""
@@ -79,17 +79,21 @@ def levels(space: ShapeSpace, spacing: np.ndarray | float, evaluations: Sequence
 
 
 def _match_level(
-    moving: Subject, stills: Sequence[Subject], level: Level, momenta: Tensor, settings: RegistrationSettings
+    moving: RegistrationImage,
+    fixed_batch: Sequence[RegistrationImage],
+    level: Level,
+    momenta: Tensor,
+    settings: RegistrationSettings,
 ) -> Tensor:
     grid, space, evaluations = level
     pulls = [space.as_map(inverse) for inverse in space.shoot(momenta).inverse]
-    images, weights = map(torch.stack, zip(*(still.onto(grid) for still in stills), strict=True))
-    weights *= torch.stack([moving.onto(grid, pull)[1] for pull in pulls])
+    images, weights = map(torch.stack, zip(*(fixed.resample(grid) for fixed in fixed_batch), strict=True))
+    weights *= torch.stack([moving.resample(grid, pull)[1] for pull in pulls])
     loss = MEASURES[settings.similarity](images, weights, settings.window)
-    source = moving.image.shrunk(grid.spacing.min())
+    source = moving.image.downsample(grid.spacing.min())
     guide = None
-    if moving.label and settings.label_weight and any(still.label for still in stills):
-        guide = label_loss(moving.label, [still.label for still in stills], pulls, grid)
+    if moving.label and settings.label_weight and any(fixed.label for fixed in fixed_batch):
+        guide = label_loss(moving.label, [fixed.label for fixed in fixed_batch], pulls, grid)
     upsample = [linear_windows(*sizes, images) for sizes in zip(space.lattice.shape, grid.shape, strict=True)]
 
     def locator(on: Grid) -> Callable[[Tensor], Tensor]:
@@ -113,19 +117,21 @@ def _match_level(
 
 
 def match(
-    moving: Subject,
-    stills: Sequence[Subject],
+    moving: RegistrationImage,
+    fixed_batch: Sequence[RegistrationImage],
     scales: Sequence[Level],
     settings: RegistrationSettings,
     start: Tensor | None = None,
 ) -> Tensor:
-    """The (batch, dims, *band) momenta whose geodesics carry ``moving`` onto each of ``stills``, without a fold.
+    """The (batch, dims, *band) momenta whose geodesics carry ``moving`` onto each of ``fixed_batch``, without a fold.
 
     All are in one world already: see ``align``.
     """
-    momenta = moving.image.values.new_zeros(len(stills), *scales[0].space.momentum_shape) if start is None else start
+    momenta = (
+        moving.image.values.new_zeros(len(fixed_batch), *scales[0].space.momentum_shape) if start is None else start
+    )
     for level in scales:
-        momenta = _match_level(moving, stills, level, level.space.adopt(momenta), settings)
+        momenta = _match_level(moving, fixed_batch, level, level.space.adopt(momenta), settings)
     return torch.stack([unfolded(scales[-1].space, momentum) for momentum in momenta])
 
 

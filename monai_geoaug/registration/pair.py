@@ -13,8 +13,8 @@ from monai_geoaug.io import Scan, as_scan
 from monai_geoaug.kernels import LatticeMap, full_precision
 from monai_geoaug.registration.affine import align
 from monai_geoaug.registration.lddmm import RegistrationSettings, levels, match
-from monai_geoaug.registration.preparation import subject_of
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.preparation import registration_image
+from monai_geoaug.registration.volume import RegistrationImage
 
 _MOST_VOXELS = 128  # Across the anatomy.
 _MOST_CELLS = 48
@@ -56,10 +56,10 @@ def register(
     with registering():
         scans = as_scan(moving, "the moving image"), as_scan(fixed, "the fixed image")
         check_same_dims(*scans)
-        source, still = (subject_of(scan, channel, device) for scan in scans)
-        pull = pull_between(source, still, settings or RegistrationSettings())
+        source, fixed = (registration_image(scan, channel, device) for scan in scans)
+        pull = register_pair(source, fixed, settings or RegistrationSettings())
     # A copy, since two scans with one header share a grid, and a target that is the source itself is none.
-    return Deformation(pull._replace(displacement=pull.displacement.cpu()), source.grid, copy.copy(still.grid))
+    return Deformation(pull._replace(displacement=pull.displacement.cpu()), source.grid, copy.copy(fixed.grid))
 
 
 def check_same_dims(*scans: Scan) -> None:
@@ -69,14 +69,14 @@ def check_same_dims(*scans: Scan) -> None:
         )
 
 
-def pull_between(source: Subject, still: Subject, settings: RegistrationSettings) -> LatticeMap:
-    """From the world of ``still`` to the same anatomy in that of ``source``."""
-    source, still = source.trimmed(), still.trimmed()
-    (pose,) = align(still, [source], settings.similarity)
-    box = still.anatomy.squared()
+def register_pair(source: RegistrationImage, fixed: RegistrationImage, settings: RegistrationSettings) -> LatticeMap:
+    """From the world of ``fixed`` to the same anatomy in that of ``source``."""
+    source, fixed = source.trimmed(), fixed.trimmed()
+    (pose,) = align(fixed, [source], settings.similarity)
+    box = fixed.anatomy.squared()
     spacing = np.maximum(box.spacing, box.size / _MOST_VOXELS)
     cell = max(_VOXELS_PER_CELL * np.prod(spacing) ** (1 / box.dims), box.size / _MOST_CELLS)
     space = ShapeSpace(box, settings.metric, box.size).with_cell(cell)
     scales = levels(space, spacing, settings.evaluations)
-    momenta = match(source.transformed(np.linalg.inv(pose)), [still], scales, settings)
+    momenta = match(source.transformed(np.linalg.inv(pose)), [fixed], scales, settings)
     return space.as_map(space.shoot(momenta).inverse[0]).between(np.eye(len(pose)), pose)

@@ -9,7 +9,7 @@ import torch
 
 from monai_geoaug.io import Scan
 from monai_geoaug.registration.padding import continued, dilated, equal, field_of_view, is_drawing, margins, sampled
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 _SAMPLES = 50_000
 _TAIL = 0.005
@@ -55,9 +55,9 @@ def _normalised(image: np.ndarray, padding: np.ndarray, background: np.ndarray |
     return result
 
 
-def subject_of(
+def registration_image(
     scan: Scan, channel: int | None = None, device: Any = None, lesion_labels: Collection[int] = ()
-) -> Subject:
+) -> RegistrationImage:
     """One channel of a scan, with its labels. Lesions are no class of those, and like padding are not compared."""
     values = scan.channel(channel).numpy()
     box, padding = field_of_view(values)
@@ -69,17 +69,19 @@ def subject_of(
         label = Volume(scan.label[None], scan.label_grid)
     if label and lesion_labels:
         lesion = torch.isin(label.values, label.values.new_tensor(list(lesion_labels)))
-        covered, in_view = Volume(lesion, label.grid).onto(scan.grid, mode="nearest")
+        covered, in_view = Volume(lesion, label.grid).resample(scan.grid, mode="nearest")
         label = Volume(label.values * ~lesion, label.grid)
         excluded |= dilated((covered[0] & in_view).numpy(), _LESION_MARGIN)
 
     def volume(array: np.ndarray) -> Volume:
         return Volume(torch.from_numpy(array)[None].to(device, torch.float32), scan.grid)
 
-    unmasked = None
+    foreground_mask = None
     # A stroke on a blank page, or a solid shape, has nothing but its outline.
     if background is not None and scan.grid.dims == 3:
         outside = dilated(background) | padding
         if not outside.all() and np.ptp(values[~outside]):
-            unmasked = volume(~(np.pad(outside, border) | excluded))
-    return Subject(volume(image), volume(~excluded) if excluded.any() else None, label and label.to(device), unmasked)
+            foreground_mask = volume(~(np.pad(outside, border) | excluded))
+    return RegistrationImage(
+        volume(image), volume(~excluded) if excluded.any() else None, label and label.to(device), foreground_mask
+    )

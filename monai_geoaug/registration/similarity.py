@@ -1,4 +1,4 @@
-"""How unlike two images are. Each measure is set up on a batch of still images, and scores warped ones."""
+"""How unlike two images are. Each measure is set up on a batch of fixed images, and scores warped ones."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -30,34 +30,34 @@ def correlation(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
     return _mean(left * right, weight) / (_mean(left**2, weight) * _mean(right**2, weight)).sqrt().clamp(min=1e-9)
 
 
-def _in_windows(still: Tensor, weight: Tensor, window: float) -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
+def _in_windows(fixed: Tensor, weight: Tensor, window: float) -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
     """The windows' matrices, then each window's inverse mass, mean, variance, and mass as far as it has structure.
 
     Windows overlap so much that one in every ``1.5 * window`` voxels along an axis is enough.
     """
-    matrices = [gaussian_windows(n, max(round(n / (1.5 * window)), 1), window, still) for n in still.shape[1:]]
-    mass, total, squares = kernels.along_axes(torch.stack([weight, weight * still, weight * still**2]), matrices)
+    matrices = [gaussian_windows(n, max(round(n / (1.5 * window)), 1), window, fixed) for n in fixed.shape[1:]]
+    mass, total, squares = kernels.along_axes(torch.stack([weight, weight * fixed, weight * fixed**2]), matrices)
     scale = 1 / mass.clamp(min=1e-3)
     mean = total * scale
     variance = (squares * scale - mean**2).clamp(min=0) + _FLAT
     return matrices, scale, mean, variance, mass * (1 - _FLAT / variance)
 
 
-def missing_structure(still: Tensor, warped: Tensor, weight: Tensor, window: float) -> Tensor:
-    """For each of a batch, the share of the warped image's clear structure that lies where the still one is flat."""
-    (*_, own, _), (*_, expected, say) = (_in_windows(image, weight, window) for image in (still, warped))
+def missing_structure(fixed: Tensor, warped: Tensor, weight: Tensor, window: float) -> Tensor:
+    """For each of a batch, the share of the warped image's clear structure that lies where the fixed one is flat."""
+    (*_, own, _), (*_, expected, say) = (_in_windows(image, weight, window) for image in (fixed, warped))
     return _mean(own < _NEARLY_FLAT, say * (expected > _CLEAR))
 
 
-def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
-    """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the still image has structure."""
-    matrices, scale, mean, variance, say = _in_windows(still, weight, window)
+def local_correlation(fixed: Tensor, weight: Tensor, window: float) -> Loss:
+    """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the fixed image has structure."""
+    matrices, scale, mean, variance, say = _in_windows(fixed, weight, window)
     say = -say * variance.rsqrt() / say.sum(tuple(range(1, say.ndim)), keepdim=True).clamp(min=1e-6)
 
     def loss(warped: Tensor) -> Tensor:
         weighted = warped * weight
         first, second, mixed = (
-            kernels.along_axes(product, matrices) * scale for product in (weighted, weighted * warped, weighted * still)
+            kernels.along_axes(product, matrices) * scale for product in (weighted, weighted * warped, weighted * fixed)
         )
         spread = (second - first**2).clamp(min=0) + _FLAT
         return ((mixed - first * mean) * spread.rsqrt() * say).flatten(1).sum(1)
@@ -65,17 +65,17 @@ def local_correlation(still: Tensor, weight: Tensor, window: float) -> Loss:
     return loss
 
 
-def squared_difference(still: Tensor, weight: Tensor, window: float) -> Loss:
-    """The mean squared difference, relative to the still image's variance."""
-    variance = _mean(still**2, weight) - _mean(still, weight) ** 2 + _FLAT
-    return lambda warped: _mean((warped - still) ** 2, weight) * (_SQUARES_WEIGHT / variance)
+def squared_difference(fixed: Tensor, weight: Tensor, window: float) -> Loss:
+    """The mean squared difference, relative to the fixed image's variance."""
+    variance = _mean(fixed**2, weight) - _mean(fixed, weight) ** 2 + _FLAT
+    return lambda warped: _mean((warped - fixed) ** 2, weight) * (_SQUARES_WEIGHT / variance)
 
 
-def mutual_information(still: Tensor, weight: Tensor, window: float) -> Loss:
+def mutual_information(fixed: Tensor, weight: Tensor, window: float) -> Loss:
     """Negated mutual information, from a joint histogram that is smooth in the warped image's values."""
-    rows = (still.flatten(1) * (_BINS - 1)).round().long().clamp(0, _BINS - 1) * _BINS
+    rows = (fixed.flatten(1) * (_BINS - 1)).round().long().clamp(0, _BINS - 1) * _BINS
     shares = weight.flatten(1) / weight.flatten(1).sum(1, keepdim=True).clamp(min=1e-6)
-    blur = [gaussian_windows(_BINS, _BINS, 0.7, still)] * 2
+    blur = [gaussian_windows(_BINS, _BINS, 0.7, fixed)] * 2
 
     def entropy(p: Tensor) -> Tensor:
         return -(p * (p + 1e-9).log()).flatten(1).sum(1)
@@ -85,7 +85,7 @@ def mutual_information(still: Tensor, weight: Tensor, window: float) -> Loss:
         low = place.detach().floor().clamp(0, _BINS - 2)
         upper, bins = (place - low) * shares, rows + low.long()
         joint = (
-            shares.new_zeros(len(still), _BINS**2).scatter_add(1, bins, shares - upper).scatter_add(1, bins + 1, upper)
+            shares.new_zeros(len(fixed), _BINS**2).scatter_add(1, bins, shares - upper).scatter_add(1, bins + 1, upper)
         )
         joint = kernels.along_axes(joint.view(-1, _BINS, _BINS), blur).clamp(min=0)
         return entropy(joint) - entropy(joint.sum(1)) - entropy(joint.sum(2))

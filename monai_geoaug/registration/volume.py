@@ -11,7 +11,7 @@ from torch import Tensor
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.filters import gaussian_windows
-from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.grid import transform_points
 from monai_geoaug.kernels import LatticeMap, Mode, Source
 from monai_geoaug.registration.padding import Box, box_around
 
@@ -27,7 +27,7 @@ class Volume:
 
     values: Tensor
     grid: Grid
-    _shrunk: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
+    _downsampled: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
 
     def to(self, device: Any) -> Volume:
         return Volume(self.values.to(device), self.grid)
@@ -39,86 +39,88 @@ class Volume:
         values = self.values[:, *box].contiguous()
         return Volume(values, self.grid.window([span.start for span in box], values.shape[1:]))
 
-    def shrunk(self, spacing: float) -> Volume:
+    def downsample(self, spacing: float) -> Volume:
         """Averaged down to voxels of about ``spacing`` mm, along the axes that are finer than that."""
         old = self.grid.shape
         new = tuple(min(n, m) for n, m in zip(old, self.grid.respaced(spacing, least=4).shape, strict=True))
         new = tuple(n if m > 0.85 * n else m for n, m in zip(old, new, strict=True))
         if new == old:
             return self
-        if new not in self._shrunk:
+        if new not in self._downsampled:
             sigmas = 0.45 * np.sqrt(np.square(np.divide(old, new)) - 1)
             matrices = [gaussian_windows(*axis, self.values) for axis in zip(old, new, sigmas, strict=True)]
-            self._shrunk[new] = kernels.along_axes(self.values, matrices)
-        return Volume(self._shrunk[new], self.grid.resized(new))
+            self._downsampled[new] = kernels.along_axes(self.values, matrices)
+        return Volume(self._downsampled[new], self.grid.resized(new))
 
-    def locate(self, grid: Grid, pull: LatticeMap | None = None) -> Tensor:
+    def map_grid(self, grid: Grid, pull: LatticeMap | None = None) -> Tensor:
         """This volume's voxel coordinates of each voxel of ``grid``, through a world-to-world map if one is given."""
         if pull is not None:
-            return kernels.locate(pull.between(grid.voxel_to_world, self.grid.world_to_voxel), grid.shape)
+            return kernels.map_grid(pull.between(grid.voxel_to_world, self.grid.world_to_voxel), grid.shape)
         like = torch.empty(0, dtype=torch.float32, device=self.values.device)
         return kernels.transform(self.grid.world_to_voxel @ grid.voxel_to_world, kernels.indices(grid.shape, like))
 
-    def onto(self, grid: Grid, pull: LatticeMap | None = None, mode: Mode = "bilinear") -> tuple[Tensor, Tensor]:
+    def resample(self, grid: Grid, pull: LatticeMap | None = None, mode: Mode = "bilinear") -> tuple[Tensor, Tensor]:
         """The values on another grid, and which of its voxels are in view."""
-        points = self.locate(grid, pull)
+        points = self.map_grid(grid, pull)
         return kernels.sample(Source(self.values, mode), points), kernels.inside(points, self.grid.shape)
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class RegistrationImage:
     """What is registered of one scan, or of a template.
 
     Attributes:
         image: one channel, on [0, 1].
-        trust: from 0 to 1, where the image may be compared; everywhere in view if it is missing.
+        mask: from 0 to 1, where the image may be compared; everywhere in view if it is missing.
         label: one channel of integer classes, to guide the registration.
-        unmasked: like ``trust``, but also without a constant background, which may be where tissue was removed.
+        unmasked: like ``mask``, but also without a constant background, which may be where tissue was removed.
     """
 
     image: Volume
-    trust: Volume | None = None
+    mask: Volume | None = None
     label: Volume | None = None
-    unmasked: Volume | None = None
+    foreground_mask: Volume | None = None
 
     @property
     def grid(self) -> Grid:
         return self.image.grid
 
-    def transformed(self, matrix: np.ndarray) -> Subject:
-        parts = (part and part.transformed(matrix) for part in (self.trust, self.label, self.unmasked))
-        return Subject(self.image.transformed(matrix), *parts)
+    def transformed(self, matrix: np.ndarray) -> RegistrationImage:
+        parts = (part and part.transformed(matrix) for part in (self.mask, self.label, self.foreground_mask))
+        return RegistrationImage(self.image.transformed(matrix), *parts)
 
-    def trimmed(self) -> Subject:
+    def trimmed(self) -> RegistrationImage:
         """Cut down to the box that is trusted, so that a border of padding leaves no trace."""
         return self._trimmed or self
 
     @functools.cached_property
-    def _trimmed(self) -> Subject | None:
-        if self.trust is None or not (trusted := self.trust.values[0].cpu().numpy() > 0).any():
+    def _trimmed(self) -> RegistrationImage | None:
+        if self.mask is None or not (trusted := self.mask.values[0].cpu().numpy() > 0).any():
             return None
         if trusted[box := box_around(trusted)].shape == trusted.shape:
             return None
-        trust, unmasked = self.trust.cropped(box), self.unmasked and self.unmasked.cropped(box)
-        return Subject(self.image.cropped(box), None if trust.values.min() == 1 else trust, self.label, unmasked)
+        trust, foreground_mask = self.mask.cropped(box), self.foreground_mask and self.foreground_mask.cropped(box)
+        return RegistrationImage(
+            self.image.cropped(box), None if trust.values.min() == 1 else trust, self.label, foreground_mask
+        )
 
-    def stripped(self) -> Subject:
+    def stripped(self) -> RegistrationImage:
         """This scan, taken to have had tissue removed: its background is no evidence of anything."""
-        return replace(self, trust=self.unmasked)
+        return replace(self, mask=self.foreground_mask)
 
-    def onto(self, grid: Grid, pull: LatticeMap | None = None) -> tuple[Tensor, Tensor]:
+    def resample(self, grid: Grid, pull: LatticeMap | None = None) -> tuple[Tensor, Tensor]:
         """The image at the coarseness of ``grid`` and on it, and the weight of each voxel in a comparison."""
         spacing = float(grid.spacing.min())
-        values, in_view = self.image.shrunk(spacing).onto(grid, pull)
-        if self.trust is None:
+        values, in_view = self.image.downsample(spacing).resample(grid, pull)
+        if self.mask is None:
             return values[0], in_view.to(values.dtype)
-        return values[0], in_view * self.trust.shrunk(spacing).onto(grid, pull)[0][0]
+        return values[0], in_view * self.mask.downsample(spacing).resample(grid, pull)[0][0]
 
     @functools.cached_property
     def anatomy(self) -> Grid:
         """The part of the grid that is trusted and not blank, with a margin."""
         seen = self.trimmed().image
-        coarse = seen.shrunk(seen.grid.size / 48)
+        coarse = seen.downsample(seen.grid.size / 48)
         low, high = [], []
         for axis, size in enumerate(coarse.grid.shape):
             spread = coarse.values[0].movedim(axis, 0).flatten(1).std(1).cpu().numpy()
@@ -127,6 +129,6 @@ class Subject:
             margin = 0.5 + max(0.04 * (last - first + 1), _FACE_MARGIN * abrupt)
             low.append(max(first - margin, -0.5))
             high.append(min(last + margin, size - 0.5))
-        ends = moved(self.grid.world_to_voxel @ coarse.grid.voxel_to_world, np.array([low, high]))
+        ends = transform_points(self.grid.world_to_voxel @ coarse.grid.voxel_to_world, np.array([low, high]))
         start, stop = np.rint(ends + 0.5).astype(int)
         return self.grid.window(start, np.maximum(stop - start, 1))

@@ -13,7 +13,7 @@ from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io import Scan, list_items
 from monai_geoaug.io.files import names_file, paths_in
 from monai_geoaug.io.listing.splits import Fold
-from monai_geoaug.io.scan import labelled, realised, scan_of
+from monai_geoaug.io.scan import labelled, load_image, scan_of
 from monai_geoaug.models import Model
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.placement.tie import Tie
@@ -64,11 +64,11 @@ def read_case(
 ) -> Case:
     """Read an entry of ``listed``, and register it if the model does not know it."""
     name = name_of(entry["image"], name)
-    image, label = realised(entry["image"], name), None
+    image, label = load_image(entry["image"], name), None
     scan = scan_of(image, name)
     if "label" in entry:
         label_name = name_of(entry["label"], f"the label of {name}")
-        label = realised(entry["label"], label_name, "label")
+        label = load_image(entry["label"], label_name, "label")
         scan = labelled(scan, label, label_name, label_affine)
     tie = model.tie(image, scan_id=entry["id"], group=entry["group"], device=device)
     return Case(image, label, scan, tie, layout_of(scan))

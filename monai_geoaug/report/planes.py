@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.geometry.grid import homogeneous, transform_points
 from monai_geoaug.io import Scan, files
 
 PLANES = ("sagittal", "coronal", "axial")
@@ -51,7 +51,7 @@ def plane_through(scan: Scan, layout: Layout, name: str | None = None) -> Plane:
     down, right, letters = _PAGES[across]
     centre = (np.array(grid.shape) - 1) / 2
     centre[along[across]] = _best_slice(scan, along[across])
-    page = _page(grid, moved(scan.grid.voxel_to_world, centre), along, (down, right))
+    page = _page(grid, transform_points(scan.grid.voxel_to_world, centre), along, (down, right))
     return Plane(page, letters if layout == "world" else "")
 
 
@@ -67,7 +67,9 @@ def _best_slice(scan: Scan, axis: int) -> int:
         return count // 2
     where = np.argwhere(scan.label.numpy())
     where = where[:: len(where) // 200_000 + 1]
-    slices = np.rint(moved(scan.grid.world_to_voxel @ scan.label_grid.voxel_to_world, where)[:, axis]).astype(int)
+    slices = np.rint(
+        transform_points(scan.grid.world_to_voxel @ scan.label_grid.voxel_to_world, where)[:, axis]
+    ).astype(int)
     classes = np.unique(scan.label.numpy()[tuple(where.T)], return_inverse=True)[1]
     areas = np.zeros((count, classes.max() + 1))
     np.add.at(areas, (slices.clip(0, count - 1), classes), 1)

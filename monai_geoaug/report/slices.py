@@ -99,7 +99,7 @@ def _on_page(values: torch.Tensor, page: Grid) -> np.ndarray:
 
 def _intensities(scan: Scan, page: Grid, channel: int | None) -> np.ndarray:
     values = scan.image[:3] if channel is None and scan.is_colour else scan.channel(channel)[None]
-    return _on_page(Volume(values, scan.grid).onto(page)[0], page)
+    return _on_page(Volume(values, scan.grid).resample(page)[0], page)
 
 
 def _window(values: np.ndarray) -> tuple[float, float]:
@@ -110,12 +110,12 @@ def _window(values: np.ndarray) -> tuple[float, float]:
 def _classes(scan: Scan, page: Grid) -> np.ndarray:
     if scan.label is None or scan.label_grid is None:
         return np.zeros(page.shape[:2], np.int32)
-    values, in_view = Volume(scan.label[None], scan.label_grid).onto(page, mode="label")
+    values, in_view = Volume(scan.label[None], scan.label_grid).resample(page, mode="label")
     return _on_page(values * in_view, page)[..., 0]
 
 
 def _origins(deformation: Deformation, page: Grid) -> np.ndarray:
-    return _on_page(kernels.locate(deformation.voxel_map(page, page), page.shape)[:2], page)
+    return _on_page(kernels.map_grid(deformation.voxel_map(page, page), page.shape)[:2], page)
 
 
 def _growth(deformation: Deformation, page: Grid) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from monai_geoaug.atlas.cohort import Fit
-from monai_geoaug.augment.path import FoldCount, Request, realise
+from monai_geoaug.atlas.cohort import FittedCohort
+from monai_geoaug.augment.path import Draw, FoldCount, realise
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort
 from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics
@@ -57,7 +57,7 @@ def _aligned(rows: Rows) -> str:
     return "\n".join(lines)
 
 
-def _unit(fit: Fit) -> str:
+def _unit(fit: FittedCohort) -> str:
     return "mm" if fit.in_mm else "pixels"
 
 
@@ -102,7 +102,7 @@ def _displacements(model: FittedModel) -> Rows:
     lengths, growths = [], []
     for n in range(_DRAWS):
         tie = ties[n % len(ties)]
-        (deformation,) = realise([Request(model.draw(tie, rng), tie.view)], folds)
+        (deformation,) = realise([Draw(model.draw(tie, rng), tie.view)], folds)
         measured = deformation.onto(_anatomy(fit, tie))
         lengths.append(measured.displacement().norm(dim=0).numpy())
         growths.append(1 / measured.jacobian_determinant().numpy())
@@ -115,7 +115,7 @@ def _displacements(model: FittedModel) -> Rows:
     )
 
 
-def _anatomy(fit: Fit, tie: Tie) -> Grid:
+def _anatomy(fit: FittedCohort, tie: Tie) -> Grid:
     return fit.atlases[tie.group].space.lattice.resized((_POINTS,) * tie.view.dims).transformed(tie.pose)
 
 
@@ -146,7 +146,7 @@ def _scans(model: FittedModel, data: Any) -> str:
     return "\n".join([*_table({name: cells for name, cells in columns.items() if any(cells)}), "", *notes])
 
 
-def _distance(fit: Fit, row: int) -> float:
+def _distance(fit: FittedCohort, row: int) -> float:
     """The mean length of the initial velocity, which a geodesic follows for unit time."""
     space = fit.atlases[int(fit.scans["groups"][row])].space
     return float(space.velocity(fit.scans["momenta"][row : row + 1]).norm(dim=1).mean()) * space.size

@@ -25,7 +25,7 @@ _BRIGHTNESS = 1.2, 0.8  # Likewise for the gap between local means, in standard 
 _QUIET_SECONDS = 5
 
 
-class Donor(NamedTuple):
+class AppearanceSource(NamedTuple):
     """One unlabelled scan: its (channels, *spatial) voxels on a grid, and its template, pose and forward map."""
 
     name: str
@@ -36,60 +36,68 @@ class Donor(NamedTuple):
     forward: Tensor
 
 
-class Donors:
+class AppearanceSources:
     """Scans whose voxels and maps are one tensor, which loader workers share. They can be sent only some 250."""
 
-    def __init__(self, donors: Sequence[Donor]) -> None:
-        tensors = [tensor for donor in donors for tensor in (donor.values, donor.forward)]
+    def __init__(self, sources: Sequence[AppearanceSource]) -> None:
+        tensors = [tensor for source in sources for tensor in (source.values, source.forward)]
         self._all, self._shapes = torch.cat([each.flatten() for each in tensors]), [each.shape for each in tensors]
         self._starts = np.cumsum([0, *(each.numel() for each in tensors)]).tolist()
-        self._places = [(donor.name, donor.grid, donor.group, donor.pose) for donor in donors]
-        self.names, self.groups = [donor.name for donor in donors], np.array([donor.group for donor in donors])
+        self._places = [(source.name, source.grid, source.group, source.pose) for source in sources]
+        self.names, self.groups = [source.name for source in sources], np.array([source.group for source in sources])
 
-    def __getitem__(self, index: int) -> Donor:
+    def __getitem__(self, index: int) -> AppearanceSource:
         name, grid, group, pose = self._places[index]
         values, forward = (
             self._all[self._starts[n] : self._starts[n + 1]].view(self._shapes[n]) for n in (2 * index, 2 * index + 1)
         )
-        return Donor(name, values, grid, group, pose, forward)
+        return AppearanceSource(name, values, grid, group, pose, forward)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Donors:
+    def __deepcopy__(self, memo: dict[int, Any]) -> AppearanceSources:
         return self
 
 
-def _donor(model: FittedModel, scan: Scan, row: int | None, device: torch.device | None) -> Donor:
+def _source(model: FittedModel, scan: Scan, row: int | None, device: torch.device | None) -> AppearanceSource:
     tie = model.tie(scan.source, device=device) if row is None else model.member(row)
     if row is not None and row in model.fitted.outliers(tie.group):
         raise PlacementError("It matched the template far worse than the other scans of the fit.")
     grid = model.place(scan.source, tie, trust_affine=True).grid
-    return Donor(scan.name, scan.image, grid, tie.group, tie.pose, tie.maps[0])
+    return AppearanceSource(scan.name, scan.image, grid, tie.group, tie.pose, tie.maps[0])
 
 
-def donors_of(model: FittedModel, cohort: Cohort, device: torch.device | None, progress: bool) -> Donors:
+def appearance_sources(
+    model: FittedModel, cohort: Cohort, device: torch.device | None, progress: bool
+) -> AppearanceSources:
     """The scans of a cohort that register well. Those that were in the fit are only looked up."""
-    donors, faults = [], []
+    sources, faults = [], []
     for n, scan in enumerate(tqdm(cohort, "Unlabelled scans", unit="scan", delay=_QUIET_SECONDS, disable=not progress)):
         try:
-            donors.append(_donor(model, scan, model.row_in(cohort, n), device))
+            sources.append(_source(model, scan, model.row_in(cohort, n), device))
         except PlacementError as error:
             faults.append(f"{scan.name}: {error}")
-    if not donors:
+    if not sources:
         raise PlacementError(f"None of the unlabelled scans could be registered. The first is {faults[0]}")
     if faults:
         warnings.warn(
             f"{len(faults)} of {len(cohort)} unlabelled scans are left out. The first is {faults[0]}", stacklevel=3
         )
-    return Donors(donors)
+    return AppearanceSources(sources)
 
 
-def _points(model: FittedModel, donor: Donor, tie: Tie, deformation: Deformation, onto: Grid, like: Tensor) -> Tensor:
-    """The donor's voxel for each of ``onto``: back along the geodesic, into the template, and out to the donor."""
+def _points(
+    model: FittedModel, source: AppearanceSource, tie: Tie, deformation: Deformation, onto: Grid, like: Tensor
+) -> Tensor:
+    """The source's voxel for each of ``onto``: back along the geodesic, into the template, and out to the source."""
     space, world = model.fitted.atlases[tie.group].space, np.eye(onto.dims + 1)
     pull = deformation.pull.between(onto.voxel_to_world, np.linalg.inv(tie.pose))
-    points = kernels.locate(pull._replace(displacement=kernels.upload(pull.displacement, like)), onto.shape).flatten(1)
+    points = kernels.map_grid(pull._replace(displacement=kernels.upload(pull.displacement, like)), onto.shape).flatten(
+        1
+    )
     inward = space.as_map(kernels.upload(space.shoot(tie.momenta).inverse[0], points))
     points = kernels.map_points(inward, points)
-    outward = space.as_map(kernels.upload(donor.forward, points)).between(world, donor.grid.world_to_voxel @ donor.pose)
+    outward = space.as_map(kernels.upload(source.forward, points)).between(
+        world, source.grid.world_to_voxel @ source.pose
+    )
     return kernels.map_points(outward, points).view(-1, *onto.shape)
 
 
@@ -116,9 +124,9 @@ def _trust(own: Tensor, lent: Tensor, sigmas: np.ndarray) -> Tensor:
     return kernels.along_axes(trust, [linear_windows(*axis, own) for axis in zip(sizes, shape, strict=True)])
 
 
-def lend(
+def transfer_appearance(
     model: FittedModel,
-    donor: Donor,
+    source: AppearanceSource,
     tie: Tie,
     deformation: Deformation,
     warped: Tensor,
@@ -128,21 +136,21 @@ def lend(
     rescale: bool,
     sharpen: bool,
 ) -> Tensor:
-    """``warped``, the scan of ``tie`` as ``deformation`` left it on ``onto``, with the donor's intensities.
+    """``warped``, the scan of ``tie`` as ``deformation`` left it on ``onto``, with the source's intensities.
 
-    The donor is resampled once. The scan keeps its own voxels beyond the donor's field of view, and with ``mask``
-    also where the two disagree. ``rescale`` gives each of the donor's channels the scan's mean and deviation.
+    The source is resampled once. The scan keeps its own voxels beyond the source's field of view, and with ``mask``
+    also where the two disagree. ``rescale`` gives each of the source's channels the scan's mean and deviation.
     """
-    if len(donor.values) != len(warped):
+    if len(source.values) != len(warped):
         raise ValueError(
-            f"The unlabelled scan {donor.name} has {len(donor.values)} channel(s), but the sample has {len(warped)}. "
+            f"The unlabelled scan {source.name} has {len(source.values)} channel(s), but the sample has {len(warped)}. "
             "Pass the pipeline's preprocessing as transform=."
         )
     own = warped.float()
-    points = _points(model, donor, tie, deformation, onto, own)
-    lent = kernels.sample(Source(kernels.upload(donor.values, own)), points)
+    points = _points(model, source, tie, deformation, onto, own)
+    lent = kernels.sample(Source(kernels.upload(source.values, own)), points)
     lent = images.sharpened(lent) if sharpen else lent
-    weight = kernels.inside(points, donor.grid.shape).float()
+    weight = kernels.inside(points, source.grid.shape).float()
     (mean, deviation), (lent_mean, lent_deviation) = _moments(own, weight), _moments(lent, weight)
     standard = (lent - lent_mean) / lent_deviation
     if mask:

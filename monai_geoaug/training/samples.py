@@ -7,20 +7,20 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from monai_geoaug.execution.executor import Tensors, joined
+from monai_geoaug.execution.executor import Tensors, concatenate
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
 from monai_geoaug.placement.tie import Tie
-from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import Volume
 
 type Task = Literal["classification", "segmentation"]
 
 
-class Sample(NamedTuple):
+class TrainingSample(NamedTuple):
     """``answer`` is a class, or a (1, *spatial) segmentation on the image's grid. With no tie it is not deformed."""
 
     image: Tensor
@@ -39,7 +39,7 @@ def _answer(scan: Scan, task: Task) -> Tensor | None:
         return torch.tensor(int(scan.group))
     if scan.label is None or scan.label_grid is None:
         return None
-    return Volume(scan.label[None], scan.label_grid).onto(scan.grid, mode="label")[0]
+    return Volume(scan.label[None], scan.label_grid).resample(scan.grid, mode="label")[0]
 
 
 def _tied(model: MGAug, scan: Scan, row: int | None) -> tuple[Tie | None, Grid]:
@@ -55,18 +55,18 @@ def _tied(model: MGAug, scan: Scan, row: int | None) -> tuple[Tie | None, Grid]:
 
 def samples_of(
     model: MGAug, cohort: Cohort, task: Task, likelihoods: Sequence[Likelihood]
-) -> tuple[list[Sample], dict[int, Tensors]]:
+) -> tuple[list[TrainingSample], dict[int, Tensors]]:
     """The labelled samples, and for each template the observations of all its scans."""
     options, samples, failed = model.fitted.options, [], []
     observed: dict[int, list[Tensors]] = {}
     for n, scan in enumerate(cohort):
         tie, grid = _tied(model, scan, model.row_in(cohort, n))
         if (answer := _answer(scan, task)) is not None:
-            samples.append(Sample(scan.image, answer, grid, tie))
+            samples.append(TrainingSample(scan.image, answer, grid, tie))
         if tie is None:
             failed.append(scan.name)
             continue
-        subject = subject_of(scan, options.channel, None, options.lesion_labels)
+        subject = registration_image(scan, options.channel, None, options.lesion_labels)
         subject = subject.transformed(grid.voxel_to_world @ scan.grid.world_to_voxel)
         found = likelihoods[tie.group].observe([subject], torch.tensor(tie.pose[None]), model.blind_momenta(tie))
         observed.setdefault(tie.group, []).append(found)
@@ -84,4 +84,4 @@ def samples_of(
             f"{len(failed)} scan(s), {failed[0]} first, could not be registered in the fit and are not deformed.",
             stacklevel=3,
         )
-    return samples, {group: joined(rows) for group, rows in observed.items()}
+    return samples, {group: concatenate(rows) for group, rows in observed.items()}

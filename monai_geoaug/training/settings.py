@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from monai_geoaug.augment.affine_ranges import Motion, Range
+from monai_geoaug.augment.affine_ranges import AffineRanges, Range
 from monai_geoaug.augment.detail import check_detail
 from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.mgaug.settings import MOST_STEPS, check_numbers
@@ -57,5 +57,5 @@ class JointSettings:
         if self.padding_mode not in _PADDINGS:
             raise ValueError(f"padding_mode must be one of {_PADDINGS}, not {self.padding_mode!r}.")
 
-    def motion(self) -> Motion:
-        return Motion(self.rotate_range, self.scale_range, self.translate_range)
+    def motion(self) -> AffineRanges:
+        return AffineRanges(self.rotate_range, self.scale_range, self.translate_range)

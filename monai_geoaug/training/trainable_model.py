@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.augment.detail import with_detail
-from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.augment.path import Draw, realise
 from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.geometry import Deformation, images
 from monai_geoaug.geometry.resampling import Warp, resample
@@ -15,16 +15,16 @@ from monai_geoaug.kernels import Source
 from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
-from monai_geoaug.models.mgaug.shapes import levers
+from monai_geoaug.models.mgaug.shapes import displacement_scales
 from monai_geoaug.models.mgaug.training import adam, rows_of
-from monai_geoaug.training.samples import Sample
+from monai_geoaug.training.samples import TrainingSample
 from monai_geoaug.training.settings import JointSettings
 from monai_geoaug.training.warping import applied_voxels, shown_voxels
 
 _SPREAD_DRAWS = 256
 
 
-class Augmenter:
+class TrainableModel:
     """A trainable copy of a model. It learns on the host, whatever device its images are on."""
 
     def __init__(
@@ -43,35 +43,39 @@ class Augmenter:
         self.first_spreads = {group: spread(model, group) for group in scans}
 
     def _draws(
-        self, samples: Sequence[Sample], chosen: Iterable[int], rng: np.random.RandomState
-    ) -> Iterator[tuple[list[int], list[Request], Tensor]]:
+        self, samples: Sequence[TrainingSample], chosen: Iterable[int], rng: np.random.RandomState
+    ) -> Iterator[tuple[list[int], list[Draw], Tensor]]:
         """Template by template: which of the chosen samples it has, a draw for each, and the targets of those."""
         ties = {n: tie for n in chosen if (tie := samples[n].tie) is not None}
         for group in sorted({tie.group for tie in ties.values()}):
             members = [n for n, tie in ties.items() if tie.group == group]
-            targets, requests = self.model.draw_shapes([ties[n] for n in members], rng), []
+            targets, draws = self.model.draw_shapes([ties[n] for n in members], rng), []
             for n, target in zip(members, targets.detach(), strict=True):
-                route = self.model.route_to(ties[n], target, rng.uniform(self.t_range[0], self.t_range[1]))
-                requests.append(Request(route, samples[n].grid, self.motion.draw(rng, samples[n].grid)))
-            yield members, requests, targets
+                path = self.model.path_to(ties[n], target, rng.uniform(self.t_range[0], self.t_range[1]))
+                draws.append(Draw(path, samples[n].grid, self.motion.draw(rng, samples[n].grid)))
+            yield members, draws, targets
 
     def _realised(
-        self, samples: Sequence[Sample], requests: Sequence[Request], rng: np.random.RandomState
+        self, samples: Sequence[TrainingSample], draws: Sequence[Draw], rng: np.random.RandomState
     ) -> list[Deformation]:
         folds, detail = self.model.folds, self.settings.detail
         return [
-            with_detail(deformation, request, sample.image, sample.grid, detail, rng, folds) if detail else deformation
-            for sample, request, deformation in zip(samples, requests, realise(requests, folds), strict=True)
+            with_detail(deformation, draw, sample.image, sample.grid, detail, rng, folds) if detail else deformation
+            for sample, draw, deformation in zip(samples, draws, realise(draws, folds), strict=True)
         ]
 
     @torch.no_grad()
-    def deformed(self, samples: Sequence[Sample], rng: np.random.RandomState, device: torch.device) -> list[Sample]:
+    def deformed(
+        self, samples: Sequence[TrainingSample], rng: np.random.RandomState, device: torch.device
+    ) -> list[TrainingSample]:
         """The samples on a device, each under a draw of its own with probability ``prob``."""
-        results = [Sample(image.to(device), answer.to(device), grid, tie) for image, answer, grid, tie in samples]
+        results = [
+            TrainingSample(image.to(device), answer.to(device), grid, tie) for image, answer, grid, tie in samples
+        ]
         chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob).tolist()
         padding = images.as_padding(self.settings.padding_mode)
-        for members, requests, _ in self._draws(samples, chosen, rng):
-            drawn = self._realised([samples[n] for n in members], requests, rng)
+        for members, draws, _ in self._draws(samples, chosen, rng):
+            drawn = self._realised([samples[n] for n in members], draws, rng)
             for n, deformation in zip(members, drawn, strict=True):
                 image, answer, grid, tie = results[n]
                 sources = [
@@ -83,24 +87,24 @@ class Augmenter:
                 image, *label = (
                     out[0] for out in resample(sources, [[Warp(deformation.pull, grid, grid)]] * len(sources))
                 )
-                results[n] = Sample(image, label[0] if label else answer, grid, tie)
+                results[n] = TrainingSample(image, label[0] if label else answer, grid, tie)
         return results
 
     def step(
         self,
-        samples: Sequence[Sample],
-        task_loss: Callable[[Sequence[Sample], Tensor], Tensor],
+        samples: Sequence[TrainingSample],
+        task_loss: Callable[[Sequence[TrainingSample], Tensor], Tensor],
         rng: np.random.RandomState,
     ) -> None:
         """One step on the sum of MGAug's own loss and the task's, given the voxels that the samples are to show."""
         ordered, voxels, bounds = [], [], []
-        for members, requests, targets in self._draws(samples, range(len(samples)), rng):
+        for members, draws, targets in self._draws(samples, range(len(samples)), rng):
             ordered += [samples[n] for n in members]
-            smooth = shown_voxels(requests, targets)
+            smooth = shown_voxels(draws, targets)
             # The task sees the fold-free map that training would, with the gradient of the unguarded one.
-            exact = applied_voxels(self._realised([samples[n] for n in members], requests, rng))
+            exact = applied_voxels(self._realised([samples[n] for n in members], draws, rng))
             voxels.append(exact + (smooth - smooth.detach()))
-            bounds.append(self._bound(requests[0].route.tie.group, rng) * len(members) / len(samples))
+            bounds.append(self._bound(draws[0].path.tie.group, rng) * len(members) / len(samples))
         weight = self.settings.task_weight * (-1 if self.settings.adversarial else 1)
         self.optimiser.zero_grad()
         (weight * task_loss(ordered, torch.cat(voxels)).cpu() + sum(bounds)).backward(inputs=self.parameters)
@@ -129,4 +133,4 @@ class Augmenter:
 def spread(model: MGAug, group: int) -> Tensor:
     """How far the decoder's output varies over the prior, as a displacement, always on the same draws."""
     shapes = model.networks[group].draw(np.random.RandomState(0), _SPREAD_DRAWS, noisy=False)
-    return (shapes.std(0) * levers(model.fitted.atlases[group].space)).norm().clamp(min=1e-12)
+    return (shapes.std(0) * displacement_scales(model.fitted.atlases[group].space)).norm().clamp(min=1e-12)

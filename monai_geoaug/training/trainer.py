@@ -17,15 +17,15 @@ from monai_geoaug.models.mgaug.model import MGAug
 from monai_geoaug.models.mgaug.settings import MOST_STEPS, whole
 from monai_geoaug.models.mgaug.shapes import read
 from monai_geoaug.registration.pair import registering
-from monai_geoaug.training.samples import Sample, Task, samples_of
+from monai_geoaug.training.samples import Task, TrainingSample, samples_of
 from monai_geoaug.training.settings import JointSettings
 from monai_geoaug.training.tasks import LOSSES, check_outputs, one_hot
-from monai_geoaug.training.trainable_model import Augmenter
+from monai_geoaug.training.trainable_model import TrainableModel
 
 _VOXELS_AHEAD = 1 << 19  # Small images are deformed for several steps at once, which shares the cost of shooting.
 
 
-def _epochs(samples: Sequence[Sample], rng: np.random.RandomState) -> Iterator[Sample]:
+def _epochs(samples: Sequence[TrainingSample], rng: np.random.RandomState) -> Iterator[TrainingSample]:
     while True:
         yield from (samples[n] for n in rng.permutation(len(samples)))
 
@@ -80,12 +80,12 @@ def train_jointly(
     with registering():
         likelihoods = [Likelihood(atlas) for atlas in model.fitted.atlases]
         samples, scans = samples_of(model, cohort, task, likelihoods)
-        augmenter = Augmenter(model, scans, likelihoods, settings)
+        augmenter = TrainableModel(model, scans, likelihoods, settings)
     highest, tied = max(int(sample.answer.max()) for sample in samples), [sample for sample in samples if sample.tie]
     rng, device = np.random.RandomState(seed), next(network.parameters()).device
     stream, size = _epochs(samples, rng), settings.batch_size
 
-    def task_loss(batch: Sequence[Sample], voxels: Tensor | None = None) -> Tensor:
+    def task_loss(batch: Sequence[TrainingSample], voxels: Tensor | None = None) -> Tensor:
         def shown(values: Tensor) -> Tensor:
             return values if voxels is None else read(values, voxels.to(device), settings.padding_mode)
 
@@ -95,7 +95,7 @@ def train_jointly(
         # Labels move with their image, or the gradient would be that of sliding one over the other.
         return criterion(logits, shown(one_hot(answers, logits)) if task == "segmentation" else answers.long())
 
-    def batches(count: int) -> Iterator[list[Sample]]:
+    def batches(count: int) -> Iterator[list[TrainingSample]]:
         ahead = max(_VOXELS_AHEAD // (size * samples[0].image.numel()), 1)
         for first in range(0, count, ahead):
             drawn = augmenter.deformed(list(itertools.islice(stream, size * min(ahead, count - first))), rng, device)

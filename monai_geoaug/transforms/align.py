@@ -10,7 +10,7 @@ from monai.transforms import MapTransform
 
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, check_label_affine, grid_in
-from monai_geoaug.metatensor import output, ready
+from monai_geoaug.metatensor import as_output, prepare_image
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable
 
@@ -54,21 +54,21 @@ class GeodesicAlignd(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         result = dict(data)
-        present = {key: ready(data[key], key) for key in self.key_iterator(data) if key != self.class_key}
+        present = {key: prepare_image(data[key], key) for key in self.key_iterator(data) if key != self.class_key}
         if not present:
             return result
         check_usable(self.device)
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
-        placed = self.model.tie_and_place(
+        location = self.model.tie_and_place(
             image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device
         )
-        result[self.tie_key] = placed.tie.to_tensor()
+        result[self.tie_key] = location.tie.to_tensor()
         for key, given in present.items():
-            result[key] = output(images.voxels(given), given)
+            result[key] = as_output(images.voxels(given), given)
             grid = (
-                placed.grid
+                location.grid
                 if given is image
-                else placed.grid_of(given, image, key, key in LABEL_KEYS, self.label_affine)
+                else location.grid_of(given, image, key, key in LABEL_KEYS, self.label_affine)
             )
             if isinstance(result[key], MetaTensor) and grid_in(given, grid.dims).matches(grid):
                 result[key].meta[TRUSTED] = True

@@ -10,7 +10,7 @@ from monai_geoaug.geometry import images
 from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.synthesis.appearance import donors_of, lend
+from monai_geoaug.synthesis.appearance import appearance_sources, transfer_appearance
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 
 
@@ -74,24 +74,26 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         self.appearance_prob, self.mask, self.rescale = appearance_prob, mask, rescale
         self._fitted = self.model
         cohort = self._fitted.images_of(unlabelled, transform, str(self.image_key), fold=fold)
-        self._donors = donors_of(self._fitted, cohort, self.device, progress)
+        self._sources = appearance_sources(self._fitted, cohort, self.device, progress)
 
     @property
     def unlabelled(self) -> list[str]:
         """The names of the scans that lend their appearance: those that were given, less those left out."""
-        return list(self._donors.names)
+        return list(self._sources.names)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         rng, key = self._generator(), self.image_key
         (draw,) = self._each([data], rng)
         (result,), _ = self._applied([draw], self._readings)
-        if draw.deformation and draw.placed and key in result:
-            tie, onto = draw.placed.tie, draw.ontos[key]
-            donors = np.flatnonzero(self._donors.groups == tie.group)
-            if len(donors) and rng.random_sample() < self.appearance_prob:
-                donor, values = self._donors[donors[rng.randint(len(donors))]], images.voxels(result[key])
+        if draw.deformation and draw.location and key in result:
+            tie, onto = draw.location.tie, draw.ontos[key]
+            sources = np.flatnonzero(self._sources.groups == tie.group)
+            if len(sources) and rng.random_sample() < self.appearance_prob:
+                source, values = self._sources[sources[rng.randint(len(sources))]], images.voxels(result[key])
                 how = {"mask": self.mask, "rescale": self.rescale, "sharpen": self.sharpen}
-                lent = lend(self._fitted, donor, tie, draw.deformation, images.in_dims(values, onto), onto, **how)
+                lent = transfer_appearance(
+                    self._fitted, source, tie, draw.deformation, images.in_dims(values, onto), onto, **how
+                )
                 values.copy_(lent.view(values.shape))
         return {**data, **result}
 

@@ -11,19 +11,20 @@ from monai.data import MetaTensor
 from monai.utils import ensure_tuple
 from torch import Tensor
 
-from monai_geoaug.augment.affine_ranges import Motion, Range
+from monai_geoaug.augment.affine_ranges import AffineRanges, Range
 from monai_geoaug.augment.detail import check_detail, with_detail
-from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.augment.path import Draw, realise
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis
 from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, grid_in, kept_metadata
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
-from monai_geoaug.models.base import Placed, check_draw_options
+from monai_geoaug.metatensor import as_output, prepare_image
+from monai_geoaug.models.base import Location, check_draw_options
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.transforms import keys, records
-from monai_geoaug.transforms.keys import Reading
+from monai_geoaug.transforms.keys import Interpolation
 from monai_geoaug.transforms.randomness import SeededTransform
 
 type Sizes = Sequence[int] | int | None
@@ -34,7 +35,7 @@ class Sample(NamedTuple):
 
     images: dict[Hashable, Tensor]
     grids: dict[Hashable, Grid]
-    placed: Placed
+    location: Location
     reference: Tensor
 
 
@@ -45,7 +46,7 @@ class Draw(NamedTuple):
     grids: Mapping[Hashable, Grid]
     ontos: Mapping[Hashable, Grid]
     deformation: Deformation | None = None
-    placed: Placed | None = None
+    location: Location | None = None
 
 
 class GeodesicTransform(SeededTransform):
@@ -73,22 +74,22 @@ class GeodesicTransform(SeededTransform):
         check_detail(detail)
         check_label_affine(label_affine)
         self.model, self.t_range, self.num_targets = as_model(model), t_range, num_targets
-        self.spatial_size, self.device, self._motion = spatial_size, keys.as_device(device), Motion(*ranges)
+        self.spatial_size, self.device, self._motion = spatial_size, keys.as_device(device), AffineRanges(*ranges)
         self.sharpen, self.detail, self.label_affine = sharpen, detail, label_affine
 
     def _sample(
         self,
         given: Mapping[Hashable, Any],
-        readings: Mapping[Hashable, Reading],
+        readings: Mapping[Hashable, Interpolation],
         tie: Any,
         scan_id: Any,
         spare: Any = None,
     ) -> Sample:
         """Place a scan by its image, or by ``spare`` where only labels are to move."""
-        ready = {key: keys.ready(image, key) for key, image in given.items()}
+        ready = {key: prepare_image(image, key) for key, image in given.items()}
         candidates = [image for key, image in ready.items() if readings[key].mode == "bilinear"]
         if not candidates and isinstance(spare, images.Image):
-            candidates.append(keys.ready(spare, "image"))
+            candidates.append(prepare_image(spare, "image"))
         candidates += [image for key, image in ready.items() if readings[key].mode != "bilinear"]
         if tie is None and not kept_metadata(candidates[0]):
             candidates.sort(key=lambda image: not kept_metadata(image))
@@ -96,20 +97,20 @@ class GeodesicTransform(SeededTransform):
         if tie is None:
             found = ((image, self.model.look_up(image, scan_id)) for image in candidates)
             reference, tie = next((pair for pair in found if pair[1] is not None), (reference, None))
-        placed = self.model.place(reference, tie, scan_id)
+        location = self.model.place(reference, tie, scan_id)
         grids = {
-            key: placed.grid
+            key: location.grid
             if image is reference
-            else placed.grid_of(image, reference, key, readings[key].mode != "bilinear", self.label_affine)
+            else location.grid_of(image, reference, key, readings[key].mode != "bilinear", self.label_affine)
             for key, image in ready.items()
         }
-        return Sample(ready, grids, placed, reference)
+        return Sample(prepare_image, grids, location, reference)
 
-    def _request(self, sample: Sample, rng: np.random.RandomState) -> Request:
-        tie, grid, _ = sample.placed
-        route = self.model.draw(tie, rng, self.t_range, self.num_targets)
-        return Request(
-            route, self._output_grid(grid), self._motion.draw(rng, grid, images.normal_axis(sample.reference, grid))
+    def _request(self, sample: Sample, rng: np.random.RandomState) -> Draw:
+        tie, grid, _ = sample.location
+        path = self.model.draw(tie, rng, self.t_range, self.num_targets)
+        return Draw(
+            path, self._output_grid(grid), self._motion.draw(rng, grid, images.normal_axis(sample.reference, grid))
         )
 
     def _size(self, grid: Grid) -> tuple[int, ...]:
@@ -132,32 +133,32 @@ class GeodesicTransform(SeededTransform):
         return grid.window(np.array(grid.shape) // 2 - np.array(size) // 2, size)
 
     def _drawn(
-        self, samples: Sequence[Sample], readings: Mapping[Hashable, Reading], rng: np.random.RandomState
+        self, samples: Sequence[Sample], readings: Mapping[Hashable, Interpolation], rng: np.random.RandomState
     ) -> list[Draw]:
         """A draw for each sample. They are shot in threads."""
-        requests = [self._request(sample, rng) for sample in samples]
+        draws = [self._request(sample, rng) for sample in samples]
         return [
-            self._draw(sample, self._detailed(sample, readings, request, deformation, rng))
-            for sample, request, deformation in zip(samples, requests, realise(requests, self.model.folds), strict=True)
+            self._draw(sample, self._detailed(sample, readings, draw, deformation, rng))
+            for sample, draw, deformation in zip(samples, draws, realise(draws, self.model.folds), strict=True)
         ]
 
     def _draw(self, sample: Sample, deformation: Deformation) -> Draw:
         ontos = {key: self._output_grid(grid) for key, grid in sample.grids.items()}
-        return Draw(sample.images, sample.grids, ontos, deformation, sample.placed)
+        return Draw(sample.images, sample.grids, ontos, deformation, sample.location)
 
     def _skipped(self, given: Mapping[Hashable, Any], *, alone: bool = True) -> Draw:
         """The images as they are, but for ``spatial_size``. Unless they are resampled they need no grid."""
-        ready = {key: keys.ready(image, key) for key, image in given.items()}
+        ready = {key: prepare_image(image, key) for key, image in given.items()}
         if alone and self.spatial_size is None:
-            return Draw(ready, {}, {})
+            return Draw(prepare_image, {}, {})
         grids = {key: grid_in(image, self.model.dims) for key, image in ready.items()}
-        return Draw(ready, grids, {key: self._output_grid(grid) for key, grid in grids.items()})
+        return Draw(prepare_image, grids, {key: self._output_grid(grid) for key, grid in grids.items()})
 
     def _detailed(
         self,
         sample: Sample,
-        readings: Mapping[Hashable, Reading],
-        request: Request,
+        readings: Mapping[Hashable, Interpolation],
+        draw: Draw,
         deformation: Deformation,
         rng: np.random.RandomState,
     ) -> Deformation:
@@ -165,7 +166,7 @@ class GeodesicTransform(SeededTransform):
             return deformation
         key = keys.edge_key(sample.images, readings)
         image = images.in_dims(images.voxels(sample.images[key]), sample.grids[key])
-        return with_detail(deformation, request, image, sample.grids[key], self.detail, rng, self.model.folds)
+        return with_detail(deformation, draw, image, sample.grids[key], self.detail, rng, self.model.folds)
 
     def _padding_back(self, padding: Padding) -> Padding:
         """A fill value is meant for the image, not for a prediction that is inverted with its record."""
@@ -174,7 +175,7 @@ class GeodesicTransform(SeededTransform):
     def _applied(
         self,
         draws: Sequence[Draw],
-        readings: Mapping[Hashable, Reading],
+        readings: Mapping[Hashable, Interpolation],
         batch: Mapping[Hashable, Tensor] | None = None,
     ) -> tuple[list[dict[Hashable, Tensor]], dict[Hashable, Tensor]]:
         """Each draw's results, and their voxels as one batch. Without a ``batch``, all draws are of the same images."""
@@ -205,11 +206,11 @@ class GeodesicTransform(SeededTransform):
             for n, draw in enumerate(draws)
         ], values
 
-    def _recorded(self, draw: Draw, key: Hashable, values: Tensor, reading: Reading, deformation: Any) -> Tensor:
+    def _recorded(self, draw: Draw, key: Hashable, values: Tensor, reading: Interpolation, deformation: Any) -> Tensor:
         image, grid, onto = draw.images[key], draw.grids.get(key), draw.ontos.get(key)
         if grid is None or onto is None or (onto is grid and not draw.deformation):
-            return records.push(keys.output(values, image), self, self.model.fingerprint)
-        result, frame = keys.output(values, image, grid.indices_of(onto)), draw.placed and draw.placed.frame
+            return records.push(as_output(values, image), self, self.model.fingerprint)
+        result, frame = as_output(values, image, grid.indices_of(onto)), draw.location and draw.location.frame
         if isinstance(result, MetaTensor):
             record = records.Record(
                 deformation, grid, onto, Grid.of(result), self._padding_back(reading.padding), frame

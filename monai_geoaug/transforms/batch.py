@@ -72,7 +72,10 @@ def _is_one_volume(image: Any) -> bool:
 def _collated(
     data: Mapping[Hashable, Any], items: Sequence[Mapping[Hashable, Tensor]], values: Mapping[Hashable, Tensor]
 ) -> dict[Hashable, Any]:
-    return {**data, **{key: metatensor.joined([item[key] for item in items], values[key], data[key]) for key in values}}
+    return {
+        **data,
+        **{key: metatensor.collate([item[key] for item in items], values[key], data[key]) for key in values},
+    }
 
 
 RandGeodesicBatchD = RandGeodesicBatchDict = RandGeodesicBatchd

@@ -16,10 +16,10 @@ from monai_geoaug import kernels
 from monai_geoaug.augment import centres
 from monai_geoaug.augment.path import realise
 from monai_geoaug.geometry import Deformation, Grid, images
-from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.grid import transform_points
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
-from monai_geoaug.metatensor import ready
+from monai_geoaug.metatensor import prepare_image
 from monai_geoaug.models.loading import ModelLike
 from monai_geoaug.transforms.base import Draw, Sample
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
@@ -89,13 +89,13 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
             return [dict(rest) for _ in range(self.num_samples)]
         rng, sample = self._generator(), self._sample_of(data)
         points, grid = self._centres(data, sample, rng)
-        requests = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
-        drawn = iter(realise([request for request in requests if request], self.model.folds))
+        draws = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
+        drawn = iter(realise([draw for draw in draws if draw], self.model.folds))
         deformations = [
-            self._detailed(sample, self._readings, request, next(drawn), rng)
-            if request
-            else Deformation.affine(sample.placed.grid)
-            for request in requests
+            self._detailed(sample, self._readings, draw, next(drawn), rng)
+            if draw
+            else Deformation.affine(sample.location.grid)
+            for draw in draws
         ]
         draws = [self._patch(sample, *each, grid) for each in zip(deformations, points, strict=True)]
         patches = self._applied(draws, self._readings)[0]
@@ -113,30 +113,32 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
 
     def _patch(self, sample: Sample, deformation: Deformation, voxel: np.ndarray, chosen_on: Grid) -> Draw:
         """The patch around where a voxel goes: inside the volume if it fits, unless the voxel itself has left that."""
-        grid = sample.placed.grid
+        grid = sample.location.grid
         size = np.array(self._size(grid))
         spare = np.array(grid.shape) - size
         low, high = (size // 2 + np.where(spare < 0, spare // 2, end) for end in (0, spare))
-        voxel = moved(grid.world_to_voxel @ chosen_on.voxel_to_world, voxel)
+        voxel = transform_points(grid.world_to_voxel @ chosen_on.voxel_to_world, voxel)
         push = deformation.voxel_map(grid, grid).inverse()
         points = torch.tensor(np.stack([voxel, voxel.clip(low, high)], 1), dtype=torch.float32)
         voxel, middle = kernels.map_points(push, points).double().numpy().T
         middle = middle.clip(low, high).clip(voxel - (size - 1) // 2, voxel + size // 2)
         ontos = {}
         for key, own in sample.grids.items():
-            shape, centre = self._size(own), moved(own.world_to_voxel @ grid.voxel_to_world, middle)
+            shape, centre = self._size(own), transform_points(own.world_to_voxel @ grid.voxel_to_world, middle)
             # Rounding errors must not blur a patch that is not deformed.
             centre = np.where(np.abs(centre - centre.round()) < 1e-2, centre.round(), centre)
             ontos[key] = own.window(centre - np.array(shape) // 2, shape)
-        return Draw(sample.images, sample.grids, ontos, deformation, sample.placed)
+        return Draw(sample.images, sample.grids, ontos, deformation, sample.location)
 
     def _pools(self, data: Mapping[Hashable, Any], sample: Sample) -> tuple[Sequence[centres.Pool], Grid]:
         """The foreground and the background, and the grid that they are on."""
         labels = (key for key in sample.images if self._readings[key].mode != "bilinear")
         key = next(labels, None) if self.label_key is None else self.label_key
-        grid = sample.grids.get(key, sample.placed.grid)
+        grid = sample.grids.get(key, sample.location.grid)
         if key not in sample.grids and key in data:
-            grid = sample.placed.grid_of(ready(data[key], key), sample.reference, key, True, self.label_affine)
+            grid = sample.location.grid_of(
+                prepare_image(data[key], key), sample.reference, key, True, self.label_affine
+            )
         if all(name is not None and name in data for name in self.index_keys):
             return [centres.listed_pool(data[name]) for name in self.index_keys], grid
 
@@ -145,7 +147,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
                 raise KeyError(
                     f"RandGeodesicCropd needs {name!r} to choose centres, but the sample has only {list(data)}."
                 )
-            image = images.voxels(sample.images[name] if name in sample.images else ready(data[name], name))
+            image = images.voxels(sample.images[name] if name in sample.images else prepare_image(data[name], name))
             if image[0].numel() != math.prod(grid.shape) or not sample.grids.get(name, grid).matches(grid):
                 raise ValueError(
                     f"Centres are chosen on the grid of {key!r}, but {name!r} lies on another. Resample it to that "

@@ -18,7 +18,7 @@ type Modes = str | Sequence[str | None] | Mapping[Hashable, str] | None
 type Paddings = str | float | Sequence[str | float] | Mapping[Hashable, str | float]
 
 
-class Reading(NamedTuple):
+class Interpolation(NamedTuple):
     """How one key is resampled."""
 
     mode: Mode
@@ -36,7 +36,7 @@ def _per_key(name: str, given: Any, keys: Sequence[Hashable], default: Any) -> l
     return values
 
 
-def readings(keys: Sequence[Hashable], mode: Modes, padding_mode: Paddings) -> dict[Hashable, Reading]:
+def readings(keys: Sequence[Hashable], mode: Modes, padding_mode: Paddings) -> dict[Hashable, Interpolation]:
     result = {}
     modes, paddings = _per_key("mode", mode, keys, None), _per_key("padding_mode", padding_mode, keys, "border")
     for key, given, padding in zip(keys, modes, paddings, strict=True):
@@ -46,7 +46,7 @@ def readings(keys: Sequence[Hashable], mode: Modes, padding_mode: Paddings) -> d
                 "for each key."
             )
         name = ("bilinear" if key in IMAGE_KEYS else "label") if given is None else given
-        result[key] = Reading(images.as_mode(name), images.as_padding(padding))
+        result[key] = Interpolation(images.as_mode(name), images.as_padding(padding))
     return result
 
 
@@ -71,7 +71,7 @@ def on_device(values: Tensor, device: torch.device | None) -> Tensor:
     return values if device is None else values.to(device, non_blocking=device.type != "cpu")
 
 
-def edge_key(keys: Collection[Hashable], readings: Mapping[Hashable, Reading]) -> Hashable:
+def edge_key(keys: Collection[Hashable], readings: Mapping[Hashable, Interpolation]) -> Hashable:
     """The key whose edges ``detail`` follows."""
     for key in keys:
         if readings[key].mode == "bilinear":

@@ -14,14 +14,14 @@ from torch import Tensor
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.kernels import Mode, Padding
-from monai_geoaug.metatensor import output, ready
+from monai_geoaug.metatensor import as_output, prepare_image
 
 
 @dataclass(frozen=True, eq=False)
 class Record:
     """One key's resampling, from ``grid`` onto ``onto``.
 
-    ``seen`` is the grid that the result's own affine gives, and ``frame`` that of the sample's ``Placed``.
+    ``seen`` is the grid that the result's own affine gives, and ``frame`` that of the sample's ``Location``.
     """
 
     deformation: Deformation
@@ -69,7 +69,7 @@ def _recorded(image: Any, key: Hashable, owner: InvertibleTransform, model: str)
     name = type(owner).__name__
     if not isinstance(image, MetaTensor) or not (image.applied_operations or image.pending_operations):
         raise RuntimeError(f"{name} cannot invert {key!r}, which has no history. It needs set_track_meta(True).")
-    image = ready(image, key)
+    image = prepare_image(image, key)
     entry = image.applied_operations[-1]
     if entry.get(TraceKeys.CLASS_NAME) != name:
         raise RuntimeError(
@@ -110,7 +110,7 @@ def undo(
     results: list[dict[Hashable, Tensor]] = [{} for _ in items]
     for key, own in found.items():
         for result, part, (image, undone, _) in zip(results, values[key], own, strict=True):
-            result[key] = image = output(part, image, undone and undone.onto.indices_of(undone.grid))
+            result[key] = image = as_output(part, image, undone and undone.onto.indices_of(undone.grid))
             if isinstance(image, MetaTensor):
                 image.applied_operations.pop()
     return results, values

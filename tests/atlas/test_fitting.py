@@ -18,8 +18,8 @@ from monai.transforms import LoadImage
 from monai_geoaug import GeodesicSubspace, MGAug, RegistrationSettings, load_model, register
 from monai_geoaug.atlas import atlas, fitting
 from monai_geoaug.atlas.cohort import FitOptions
-from monai_geoaug.atlas.fitting import Fitter
-from monai_geoaug.execution.executor import Work
+from monai_geoaug.atlas.fitting import CohortFitter
+from monai_geoaug.execution.executor import Executor
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.io.phantoms import write_phantoms
 
@@ -254,9 +254,9 @@ def test_nnunet_s_ignore_label_guides_nothing(tmp_path):
             classes[:20] = value
             nibabel.save(nibabel.Nifti1Image(classes, label.affine), item["label"])
         (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "ignore": value}}))
-        fitter = Fitter(Cohort(tmp_path / name), FitOptions(), Work())
+        fitter = CohortFitter(Cohort(tmp_path / name), FitOptions(), Executor())
         assert (fitter.scan(0).label[:20] == -1).all()
         guided, blind = (fitter.subject(fitter.scan(0), anatomy=anatomy) for anatomy in ([1, 2, 3], None))
-        assert torch.equal(guided.onto(guided.grid)[1], blind.onto(blind.grid)[1])
+        assert torch.equal(guided.resample(guided.grid)[1], blind.resample(blind.grid)[1])
         momenta.append(fitter.run().scans["momenta"])
     assert torch.equal(*momenta)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from monai_geoaug.augment.path import FoldCount, Request, realise
+from monai_geoaug.augment.path import Draw, FoldCount, realise
 from monai_geoaug.geometry.grid import about
 
 
 def requests_of(model, scan, count, **options):
     tie, rng = model.tie(scan["image"]), np.random.RandomState(0)
-    return [Request(model.draw(tie, rng, **options), tie.view) for _ in range(count)]
+    return [Draw(model.draw(tie, rng, **options), tie.view) for _ in range(count)]
 
 
 def test_each_warning_about_folds_is_given_once_whichever_comes_first():
@@ -40,5 +40,5 @@ def test_a_short_draw_barely_moves_a_scan_that_lies_upside_down(model, scan):
     ((route, grid, _),) = requests_of(model, scan, 1, t_range=(1e-3, 1e-3))
     pose = about(np.diag([-1.1, -0.9, 1.0]), grid.centre)
     route = route._replace(tie=replace(route.tie, pose=pose))
-    (deformation,) = realise([Request(route, grid)], FoldCount())
+    (deformation,) = realise([Draw(route, grid)], FoldCount())
     assert deformation.displacement().abs().max() < 0.05 * grid.spacing.min()

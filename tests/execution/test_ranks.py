@@ -12,7 +12,7 @@ import torch.distributed
 
 from monai_geoaug import GeodesicSubspace
 from monai_geoaug.execution import ranks
-from monai_geoaug.execution.executor import digest
+from monai_geoaug.execution.executor import cache_key
 
 RANK = """
 import datetime, json, os, sys, time
@@ -99,4 +99,4 @@ def test_those_that_give_up_leave_no_trace_in_the_next_meeting(monkeypatch, tmp_
 
 def test_only_content_is_hashed():
     with pytest.raises(TypeError, match="Cannot hash a function"):
-        digest([1, {"step": lambda: None}])
+        cache_key([1, {"step": lambda: None}])

@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 
 from monai_geoaug import Deformation, RandomGeodesics
 from monai_geoaug.geometry import Grid, affine
-from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.geometry.grid import homogeneous, transform_points
 from monai_geoaug.io.phantoms import phantom
 
 
@@ -57,7 +57,7 @@ def test_points_move_with_the_anatomy_and_agree_with_simpleitk(dims):
     image = oblique(dims)
     grid, deformation = Grid.of(image), drawn(image)
     voxels = np.random.default_rng(0).integers(5, 13, (40, dims))
-    outputs, flip = moved(grid.voxel_to_world, voxels), np.array([-1, -1, 1][:dims])
+    outputs, flip = transform_points(grid.voxel_to_world, voxels), np.array([-1, -1, 1][:dims])
     transform = deformation.to_sitk()
     inputs = np.array([transform.TransformPoint(point * flip) for point in outputs]) * flip
     assert np.abs(inputs - outputs).max() > 1
@@ -91,7 +91,7 @@ def test_lps_and_ras_copies_of_a_scan_are_warped_alike():
     image = oblique()
     flipped = torch.diag(torch.tensor([-1.0, -1, 1, 1])).double() @ image.affine
     lps = MetaTensor(image.as_tensor(), meta={"affine": flipped, "space": "LPS"})
-    deformation = drawn(image).onto(Grid.of(image).window((2, 3, 1), (20, 20, 9)))
+    deformation = drawn(image).resample(Grid.of(image).window((2, 3, 1), (20, 20, 9)))
     torch.testing.assert_close(deformation(lps).as_tensor(), deformation(image).as_tensor())
     assert Grid.of(deformation(lps)).matches(deformation.target)
 

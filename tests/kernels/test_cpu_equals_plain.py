@@ -65,7 +65,7 @@ def test_slopes_and_the_gradient_of_sample(shape):
 def test_maps(shape, kind, inverted):
     mapping = mapping_for(len(shape), kind)._replace(inverted=inverted)
     tolerance = {"atol": 0.02 if inverted else 1e-4, "rtol": 0}
-    torch.testing.assert_close(cpu.locate(mapping, shape), plain.locate(mapping, shape), **tolerance)
+    torch.testing.assert_close(cpu.map_grid(mapping, shape), plain.map_grid(mapping, shape), **tolerance)
     points = scattered(shape)
     torch.testing.assert_close(cpu.map_points(mapping, points), plain.map_points(mapping, points), **tolerance)
     sources = [Source(noise(2, *shape) / 5)]
@@ -85,7 +85,7 @@ def test_smooth_maps_read_by_runs(shape, mode, dtype):
 
 def test_planes_larger_than_a_slab():
     mapping, shape = mapping_for(3, "parallel"), (3, 230, 170)
-    torch.testing.assert_close(cpu.locate(mapping, shape), plain.locate(mapping, shape), atol=1e-3, rtol=0)
+    torch.testing.assert_close(cpu.map_grid(mapping, shape), plain.map_grid(mapping, shape), atol=1e-3, rtol=0)
 
 
 def test_threads_do_not_change_the_result():

@@ -140,7 +140,7 @@ def test_an_inverse_brings_coordinates_back(backend, shape, kind):
     mapping = squeezed(len(shape)) if kind == "squeezed" else mapping_for(len(shape), kind)
     places = plain.indices(shape, torch.empty(0))
     (found,) = warped(backend, [mapping.inverse()], shape, [Source(places[None])])
-    in_view = plain.inside(plain.locate(mapping.inverse(), shape) - 0.6, [size - 2.2 for size in shape])
+    in_view = plain.inside(plain.map_grid(mapping.inverse(), shape) - 0.6, [size - 2.2 for size in shape])
     misses = (plain.map_points(mapping, found[0]) - places).norm(dim=0)[in_view]
     assert in_view.float().mean() > 0.4
     assert misses.mean() < 0.002
@@ -151,7 +151,7 @@ def test_an_inverse_brings_coordinates_back(backend, shape, kind):
 def test_accumulating(backend, shape):
     mapping, values = mapping_for(len(shape), "oblique").inverse(), smooth_field([size - 3 for size in shape], 1)
     truth = torch.ones(len(values) + 1, *shape)
-    accumulation.at_points(plain.sample, plain.locate(mapping, shape), values, truth[1:], truth[0])
+    accumulation.at_points(plain.sample, plain.map_grid(mapping, shape), values, truth[1:], truth[0])
     with running(backend) as device:
         sums, add = torch.ones_like(truth, device=device), kernels.accumulator(mapping, shape, device)
         add(values[:1].to(device), sums[1:2], sums[0])

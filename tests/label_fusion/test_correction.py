@@ -7,8 +7,8 @@ import torch
 from monai_geoaug import propagate_labels
 from monai_geoaug.geometry import Grid
 from monai_geoaug.label_fusion.correction import Correction, _regression
-from monai_geoaug.label_fusion.voting import Tally
-from monai_geoaug.registration.volume import Subject, Volume
+from monai_geoaug.label_fusion.voting import Votes
+from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 SHAPE = 48, 56
 X, Y = torch.meshgrid(*(torch.arange(float(n)) for n in SHAPE), indexing="ij")
@@ -16,11 +16,13 @@ X, Y = torch.meshgrid(*(torch.arange(float(n)) for n in SHAPE), indexing="ij")
 
 def tally_of(shares):
     shares, classes = torch.stack(shares).topk(2, 0)
-    return Tally(classes.int(), shares)
+    return Votes(classes.int(), shares)
 
 
 def scan_of(image, affine=None):
-    return Subject(Volume(image[None].contiguous(), Grid(tuple(image.shape), np.eye(3) if affine is None else affine)))
+    return RegistrationImage(
+        Volume(image[None].contiguous(), Grid(tuple(image.shape), np.eye(3) if affine is None else affine))
+    )
 
 
 def disc(seed, grown=0.0, moved=(0, 0), contrast=0.5):
@@ -68,7 +70,7 @@ def test_how_a_scan_is_stored_does_not_matter():
         return values.flip(-1).transpose(-1, -2)
 
     other = scan_of(turned(scan.image.values[0]), np.array([[0.0, 1, 0], [-1, 0, SHAPE[1] - 1], [0, 0, 1]]))
-    assert torch.equal(correction(other, Tally(*map(turned, tally))), turned(correction(scan, tally)))
+    assert torch.equal(correction(other, Votes(*map(turned, tally))), turned(correction(scan, tally)))
 
 
 def test_one_scan_or_unknown_voxels_teach_nothing():

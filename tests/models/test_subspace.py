@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 
 from monai_geoaug import GeodesicSubspace, PlacementError, load_model
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import homogeneous, moved
+from monai_geoaug.geometry.grid import homogeneous, transform_points
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.registration.label_loss import dice
 
@@ -17,7 +17,9 @@ from monai_geoaug.registration.label_loss import dice
 def overlap_with(model, deformation, source, target):
     """Dice against a target's labels, leaving out the offset between the two scanners' tables."""
     centre = model.fitted.atlases[0].space.lattice.centre
-    offset = moved(model.tie(source["image"]).pose, centre) - moved(model.tie(target["image"]).pose, centre)
+    offset = transform_points(model.tie(source["image"]).pose, centre) - transform_points(
+        model.tie(target["image"]).pose, centre
+    )
     onto = Grid.of(target["label"]).transformed(homogeneous(np.eye(len(centre)), offset))
     found, truth = (
         deformation.onto(onto)(source["label"], "label").as_tensor().long(),

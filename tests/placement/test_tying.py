@@ -8,7 +8,7 @@ from monai.data import MetaTensor
 
 from monai_geoaug import GeodesicSubspace, PlacementError, RandomGeodesics, kernels, load_model
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.grid import transform_points
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,9 @@ def ct(data_dir, load):
 def landmarks(model, image):
     """Where the template's tissue lies in a scan's world."""
     atlas, tie = model.fitted.atlases[0], model.tie(image)
-    points = moved(atlas.template.grid.voxel_to_world, np.argwhere(atlas.template.image.values[0].numpy() > 0.3)[::9])
+    points = transform_points(
+        atlas.template.grid.voxel_to_world, np.argwhere(atlas.template.image.values[0].numpy() > 0.3)[::9]
+    )
     return kernels.map_points(
         atlas.onto_template(torch.tensor(tie.pose), tie.momenta[0]), torch.tensor(points.T).float()
     )
@@ -106,8 +108,8 @@ def test_ties_in_a_batch_are_those_made_one_by_one(model_2d, files_2d, load):
     for image, tie in zip(images, model_2d.tie_all(images), strict=True):
         assert (
             np.abs(
-                moved(tie.pose, model_2d.fitted.atlases[0].space.lattice.centre)
-                - moved(model_2d.tie(image).pose, model_2d.fitted.atlases[0].space.lattice.centre)
+                transform_points(tie.pose, model_2d.fitted.atlases[0].space.lattice.centre)
+                - transform_points(model_2d.tie(image).pose, model_2d.fitted.atlases[0].space.lattice.centre)
             ).max()
             < 0.5
         )

@@ -9,10 +9,10 @@ from scipy import ndimage
 
 from monai_geoaug import GeodesicSubspace, register
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.grid import moved
+from monai_geoaug.geometry.grid import transform_points
 from monai_geoaug.io import as_scan
 from monai_geoaug.io.phantoms import phantom
-from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.preparation import registration_image
 
 VALUES = -3024, -1024, 0, 32767
 SHAPES = (72, 64), (40, 44, 36)
@@ -57,12 +57,12 @@ def twice(image, value):
 @pytest.mark.parametrize("pad", [border, sliver, circle, turned, resampled, twice])
 def test_the_same_is_compared_for_any_value(shape, pad):
     image, _ = ct(0, shape)
-    first, *others = (subject_of(as_scan(pad(image, value))) for value in VALUES)
-    truth, in_view = subject_of(as_scan(image)).image.onto(first.grid)
-    assert not first.trust.values[0][~in_view].any()
+    first, *others = (registration_image(as_scan(pad(image, value))) for value in VALUES)
+    truth, in_view = registration_image(as_scan(image)).image.resample(first.grid)
+    assert not first.mask.values[0][~in_view].any()
     for other in others:
-        both = (first.trust.values * other.trust.values).bool()
-        assert both.sum() > 0.85 * first.trust.values.sum()
+        both = (first.mask.values * other.mask.values).bool()
+        assert both.sum() > 0.85 * first.mask.values.sum()
         assert (other.image.values - first.image.values)[both].abs().max() < 0.02
         assert (other.image.values - truth)[both].abs().mean() < 0.03
 
@@ -72,7 +72,7 @@ def test_the_same_is_compared_for_any_value(shape, pad):
 )
 def test_a_registration_stays_as_it_is_without_padding(shape, pad):
     (moving, label), (fixed, _) = ct(0, shape), ct(1, shape)
-    points = moved(Grid.of(label).voxel_to_world, np.argwhere(label.numpy()[0] > 1)[::5])
+    points = transform_points(Grid.of(label).voxel_to_world, np.argwhere(label.numpy()[0] > 1)[::5])
     plain = register(moving, fixed).map_points(points)
     for pair in ((pad(moving, 32767), fixed), (moving, pad(fixed, -3024))):
         assert np.linalg.norm(register(*pair).map_points(points) - plain, axis=1).mean() < 1.5  # Voxels are 2 wide.
@@ -91,9 +91,9 @@ def test_a_fit_and_its_ties_ignore_padding():
 def test_the_outline_of_masked_anatomy_is_kept_on_any_background(shape):
     scan = phantom(0, shape)
     mask = torch.tensor(ndimage.binary_fill_holes(scan["label"].numpy()[0] > 0))[None]
-    first, *others = (subject_of(as_scan(scan["image"].where(mask, value))) for value in (0, -3024, 32767))
+    first, *others = (registration_image(as_scan(scan["image"].where(mask, value))) for value in (0, -3024, 32767))
     for other in others:
-        assert other.trust is None
+        assert other.mask is None
         torch.testing.assert_close(other.image.values, first.image.values, atol=0.02, rtol=0)
 
 
@@ -102,6 +102,6 @@ def test_a_stroke_keeps_its_page(page):
     ink = np.zeros((64, 64), np.float32)
     ink[10:54, 28:36] = 1
     ink = ndimage.rotate(ink, 20, reshape=False, order=1)
-    subject = subject_of(as_scan(MetaTensor(np.abs(page - ink)[None])))
-    assert subject.trust is None
+    subject = registration_image(as_scan(MetaTensor(np.abs(page - ink)[None])))
+    assert subject.mask is None
     np.testing.assert_allclose(subject.image.values[0], np.abs(page - ink), atol=0.05)

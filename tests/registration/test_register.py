@@ -6,7 +6,7 @@ from monai.data import MetaTensor
 
 from monai_geoaug import RandomGeodesics, RegistrationSettings, register
 from monai_geoaug.geometry import Grid, affine
-from monai_geoaug.geometry.grid import about, homogeneous, moved
+from monai_geoaug.geometry.grid import about, homogeneous, transform_points
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.registration.label_loss import dice
 from monai_geoaug.registration.lbfgs import minimise
@@ -43,8 +43,8 @@ def test_a_known_deformation_is_found_from_far_away(shape, similarity):
     fixed = MetaTensor(-values if similarity == "mi" else values / 900 - 5, torch.tensor(pose @ grid.voxel_to_world))
     fixed = transforms.Spacing([2.0, 2.6, 3.0][:dims])(transforms.Flip(0)(fixed))
     found = register(scan["image"], fixed, settings=RegistrationSettings(similarity=similarity))
-    points = moved(grid.voxel_to_world, np.argwhere(scan["label"].numpy()[0])[::5])
-    errors = np.linalg.norm(found.map_points(points) - moved(pose, truth.map_points(points)), axis=1)
+    points = transform_points(grid.voxel_to_world, np.argwhere(scan["label"].numpy()[0])[::5])
+    errors = np.linalg.norm(found.map_points(points) - transform_points(pose, truth.map_points(points)), axis=1)
     assert errors.mean() < 1.5
     assert found.jacobian_determinant().min() > 0
     assert Grid.of(found(scan["label"], "label")).matches(Grid.of(fixed))

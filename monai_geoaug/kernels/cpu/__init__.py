@@ -6,14 +6,14 @@ from monai_geoaug.kernels.cpu.sampling import sample, slopes
 from monai_geoaug.kernels.cpu.separable import along_short_axes
 from monai_geoaug.kernels.cpu.sharpening import sharpen
 from monai_geoaug.kernels.cpu.shooting import peak_speed, shoot
-from monai_geoaug.kernels.cpu.warping import locate, map_points, warp
+from monai_geoaug.kernels.cpu.warping import map_grid, map_points, warp
 
 __all__ = [
     "COMPILED",
     "along_short_axes",
     "compose",
     "folds",
-    "locate",
+    "map_grid",
     "map_points",
     "peak_speed",
     "regrid",

@@ -99,7 +99,7 @@ def sweep(mapping: LatticeMap, shape: Sequence[int], visitors: Sequence[Callable
     threads.share(work, range(len(jobs)))
 
 
-def locate(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
+def map_grid(mapping: LatticeMap, shape: Sequence[int]) -> Tensor:
     out = np.empty((len(shape), math.prod(shape)), np.float32)
     sweep(mapping, shape, [lambda points, to: np.copyto(out[:, to : to + points.shape[1]], points)])
     return torch.from_numpy(out.reshape(len(shape), *shape))

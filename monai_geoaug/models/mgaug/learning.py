@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_geoaug.atlas.cohort import Fit
-from monai_geoaug.atlas.fitting import Fitter
+from monai_geoaug.atlas.cohort import FittedCohort
+from monai_geoaug.atlas.fitting import CohortFitter
 from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings
-from monai_geoaug.models.mgaug.shapes import levers
+from monai_geoaug.models.mgaug.shapes import displacement_scales
 from monai_geoaug.models.mgaug.start import warm_start
 from monai_geoaug.models.mgaug.training import train
 
 
-def learn(fitter: Fitter, fit: Fit, group: int, num_modes: int | None, settings: TrainingSettings) -> Network:
+def learn(
+    fitter: CohortFitter, fit: FittedCohort, group: int, num_modes: int | None, settings: TrainingSettings
+) -> Network:
     """The network of one template's scans. It sees nothing of their labels, so its draws are blind."""
     rows, name = fit.targets[group].tolist(), fit.groups[group]
     if num_modes is not None and num_modes > len(rows):
@@ -32,10 +34,10 @@ def learn(fitter: Fitter, fit: Fit, group: int, num_modes: int | None, settings:
         scans = likelihood.observe(subjects, fit.scans["poses"][members], fit.momenta(blind=True)[members])
         return {name: values.cpu() for name, values in {**scans, "forces": likelihood.forces(scans)}.items()}
 
-    scans, seed = fitter.work.table("Encoding", task, len(rows), atlas.batch), [fit.options.seed, group]
+    scans, seed = fitter.executor.table("Encoding", task, len(rows), atlas.batch), [fit.options.seed, group]
     shapes, rng = scans["shapes"], np.random.default_rng(seed)
-    start = warm_start(shapes, scans.pop("forces"), levers(atlas.space), num_modes, settings, rng)
-    network = train(start, likelihood, scans, settings, seed, fitter.work)
+    start = warm_start(shapes, scans.pop("forces"), displacement_scales(atlas.space), num_modes, settings, rng)
+    network = train(start, likelihood, scans, settings, seed, fitter.executor)
     # Sigma of equation 8: what x leaves unexplained, wave by wave. Without it draws would vary less than the cohort.
     explained = network.decode(network.posterior(network.coordinates(shapes))[0].mean)
     network.residual.copy_((shapes - explained).square().mean(0).sqrt())

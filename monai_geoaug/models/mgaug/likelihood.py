@@ -16,7 +16,7 @@ from monai_geoaug.kernels import Source
 from monai_geoaug.models.mgaug.shapes import cells_of, packed, read, transformed, unpacked
 from monai_geoaug.registration.lddmm import CELLS_PER_STEP
 from monai_geoaug.registration.similarity import MEASURES, squared_difference
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 _MOST_VOXELS = 40_000  # Every scan is kept in memory at this size, and is compared thousands of times.
 
@@ -32,12 +32,12 @@ class Likelihood:
         level = next((one for one in levels[::-1] if math.prod(one.grid.shape) <= _MOST_VOXELS), levels[0])
         self.atlas, self.grid, self.space = atlas, level.grid, level.space
 
-    def observe(self, subjects: Sequence[Subject], poses: Tensor, momenta: Tensor) -> Tensors:
+    def observe(self, subjects: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Tensors:
         """What training keeps of some scans: their ``images`` in the template's frame, ``weights`` and ``shapes``."""
-        stills = in_frame(self.atlas.as_seen(subjects, poses), poses)
-        images, weights = map(torch.stack, zip(*(still.onto(self.grid) for still in stills), strict=True))
+        fixed_batch = in_frame(self.atlas.as_seen(subjects, poses), poses)
+        images, weights = map(torch.stack, zip(*(fixed.resample(self.grid) for fixed in fixed_batch), strict=True))
         logs = np.array([affine.log(pose[:-1, :-1]) for pose in poses.numpy()])
-        weights = weights * self.atlas.template.onto(self.grid)[1]
+        weights = weights * self.atlas.template.resample(self.grid)[1]
         return {"images": images, "weights": weights, "shapes": packed(momenta.to(images), logs)}
 
     def steps(self, scans: Tensors) -> int:
@@ -53,7 +53,7 @@ class Likelihood:
         offsets = transformed(torch.linalg.matrix_exp(unpacked(self.atlas.space, scans["shapes"])[1]), offsets)
         cells = cells_of(space, logs, offsets)
         cells = cells + read(space.shoot(momenta, steps).inverse, cells)
-        template = self.atlas.template.image.shrunk(float(grid.spacing.min()))
+        template = self.atlas.template.image.downsample(float(grid.spacing.min()))
         voxels = kernels.transform(template.grid.world_to_voxel @ space.lattice.voxel_to_world, cells.transpose(0, 1))
         warped = kernels.sample(Source(template.values), voxels)[0]
         return MEASURES[settings.similarity](scans["images"], scans["weights"], settings.window)(warped)

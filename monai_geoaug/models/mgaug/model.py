@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.atlas.cohort import Fit, FitOptions
-from monai_geoaug.atlas.fitting import Fitter, cohort_of, working
-from monai_geoaug.augment.path import Route
+from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
+from monai_geoaug.atlas.fitting import CohortFitter, cohort_of, fit_executor
+from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.geometry import SobolevMetric
 from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io.listing.splits import Fold
@@ -28,7 +28,7 @@ from monai_geoaug.models.mgaug.settings import MOST_MODES, TrainingSettings, who
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
 from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
-from monai_geoaug.registration.volume import Subject
+from monai_geoaug.registration.volume import RegistrationImage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,9 @@ class MGAug(FittedModel):
     default_settings: ClassVar[RegistrationSettings] = RegistrationSettings(metric=SobolevMetric(), regularity=10.0)
     """A draw replaces a scan's shape. What a stiff registration misses of it would stay, and blur the modes."""
 
-    def __init__(self, fitted: Fit, networks: Sequence[Network], recipe: Recipe, transform: Any = None) -> None:
+    def __init__(
+        self, fitted: FittedCohort, networks: Sequence[Network], recipe: Recipe, transform: Any = None
+    ) -> None:
         super().__init__(fitted, transform)
         self.networks, self.recipe = tuple(networks), recipe
 
@@ -114,8 +116,8 @@ class MGAug(FittedModel):
         training, settings = training or TrainingSettings(), settings or cls.default_settings
         options = FitOptions.among(locals())
         cohort = cohort_of(data, options, transform, fold=fold, label_affine=label_affine)
-        with working(progress, cache_dir, distributed, cohort, template, options, count, training) as work:
-            fitter = Fitter(cohort, options, work, device)
+        with fit_executor(progress, cache_dir, distributed, cohort, template, options, count, training) as executor:
+            fitter = CohortFitter(cohort, options, executor, device)
             fitted = fitter.run(template)
             networks = [learn(fitter, fitted, group, count, training) for group in range(len(fitted.groups))]
         return cls(fitted, networks, Recipe(num_modes=count, training=training, only=[None] * len(networks)), transform)
@@ -134,7 +136,7 @@ class MGAug(FittedModel):
     def from_state(cls, state: State) -> MGAug:
         config, tensors = dict(state.config), state.tensors
         recipe = config.pop("recipe")
-        fitted, networks = Fit.from_state(config, tensors), []
+        fitted, networks = FittedCohort.from_state(config, tensors), []
         for n in range(len(fitted.atlases)):
             prefix = f"network.{n}."
             networks.append(Network.of({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}))
@@ -199,8 +201,8 @@ class MGAug(FittedModel):
         momentum, log = unpacked(self.fitted.atlases[tie.group].space, shape)
         return torch.from_numpy(momentum), log.astype(np.float64)
 
-    def route_to(self, tie: Tie, shape: Tensor, t: float) -> Route:
-        return self._route_to(tie, *self._split(tie, shape.numpy()), t)
+    def path_to(self, tie: Tie, shape: Tensor, t: float) -> GeodesicPath:
+        return self._path_to(tie, *self._split(tie, shape.numpy()), t)
 
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
@@ -211,7 +213,7 @@ class MGAug(FittedModel):
             return self._split(tie, self.draw_shapes([tie], rng)[0].numpy())
         return self._split(tie, self._samplers[tie.group].draw(rng, self.recipe.only[tie.group]))
 
-    def _first_guess(self, group: int, subjects: Sequence[Subject], poses: Tensor) -> Tensor:
+    def _first_guess(self, group: int, subjects: Sequence[RegistrationImage], poses: Tensor) -> Tensor:
         network, atlas = self.networks[group], self.fitted.atlases[group].to(subjects[0].image.values.device)
         likelihood = Likelihood(atlas)
         unknown = torch.zeros(len(subjects), *atlas.space.momentum_shape, dtype=torch.float32)

@@ -22,7 +22,7 @@ def unpacked[Array: (Tensor, np.ndarray)](space: ShapeSpace, shapes: Array) -> t
     return momenta.reshape(*lead, *space.momentum_shape), logs.reshape(*lead, dims, dims)
 
 
-def levers(space: ShapeSpace) -> Tensor:
+def displacement_scales(space: ShapeSpace) -> Tensor:
     """How far a unit of each entry moves the anatomy: the root mean square over the box, in units of its size."""
     gain = space.root_gain(torch.empty(0, dtype=torch.float32)).expand(space.momentum_shape)
     reach = np.tile(space.lattice.extent / space.size / np.sqrt(12), (space.lattice.dims, 1))

@@ -32,7 +32,7 @@ def _ridge(inputs: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndar
 def warm_start(
     shapes: Tensor,
     forces: Tensor,
-    levers: Tensor,
+    displacement_scales: Tensor,
     num_modes: int | None,
     settings: TrainingSettings,
     rng: np.random.Generator,
@@ -48,7 +48,7 @@ def warm_start(
         rng: for the clustering and the hidden layers.
     """
     count, mean = len(shapes), shapes.mean(0)
-    centred, lever = (shapes - mean).double().numpy(), levers.double().numpy()
+    centred, lever = (shapes - mean).double().numpy(), displacement_scales.double().numpy()
     latent = min(settings.latent_size, count // 2, shapes.shape[1])
     left, values, right = np.linalg.svd(centred * lever / np.sqrt(count), full_matrices=False)
     spread, axes = np.maximum(values[:latent], _TINY), right[:latent]

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
-from monai_geoaug.execution.executor import Tensors, Work, digest
+from monai_geoaug.execution.executor import Executor, Tensors, cache_key
 from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
@@ -30,22 +30,22 @@ def rows_of(scans: Tensors, rows: np.ndarray, like: Tensor) -> Tensors:
     return {name: kernels.upload(values[torch.from_numpy(rows)], like) for name, values in scans.items()}
 
 
-def _checkpointed(work: Work, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
-    """``work.cached`` for what all processes compute together. They may not share a disk, so the first one's counts."""
-    if work.group is None:
-        return work.cached(compute, *arguments)
+def _checkpointed(executor: Executor, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
+    """``executor.cached`` for what all processes compute together. They may not share a disk, so the first one's counts."""
+    if executor.group is None:
+        return executor.cached(compute, *arguments)
 
     def told(message: Tensors | None = None) -> Tensors | None:
         box = [message]
-        distributed.broadcast_object_list(box, distributed.get_global_rank(work.group, 0), work.group)
+        distributed.broadcast_object_list(box, distributed.get_global_rank(executor.group, 0), executor.group)
         return box[0]
 
     def together(*arguments: Any) -> Tensors:
         told(None)
         return compute(*arguments)
 
-    if work.rank == 0:
-        message = told(work.cached(together, *arguments))
+    if executor.rank == 0:
+        message = told(executor.cached(together, *arguments))
     elif (message := told()) is None:
         compute(*arguments)
         message = told()
@@ -56,10 +56,14 @@ def _checkpointed(work: Work, compute: Callable[..., Tensors], *arguments: Any) 
 class _Run:
     """One network in training. A step's batch and noise depend on its number alone, so a checkpoint needs no seed."""
 
-    def __init__(self, loss: Loss, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], work: Work) -> None:
+    def __init__(
+        self, loss: Loss, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], executor: Executor
+    ) -> None:
         self.loss, self.scans, self.settings, self.seed = loss, scans, settings, seed
-        self.rank, self.ranks = work.rank, work.ranks
-        self.module: nn.Module = loss if work.group is None else DistributedDataParallel(loss, process_group=work.group)
+        self.rank, self.ranks = executor.rank, executor.ranks
+        self.module: nn.Module = (
+            loss if executor.group is None else DistributedDataParallel(loss, process_group=executor.group)
+        )
         self.parameters = dict(loss.network.named_parameters())
         self.optimiser = adam(self.parameters.values(), settings.learning_rate)
 
@@ -97,11 +101,16 @@ class _Run:
 
 
 def train(
-    start: Network, likelihood: Likelihood, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], work: Work
+    start: Network,
+    likelihood: Likelihood,
+    scans: Tensors,
+    settings: TrainingSettings,
+    seed: Sequence[int],
+    executor: Executor,
 ) -> Network:
     """``start``, trained on the observed scans on the template's device, and frozen on the host."""
     network = start.copy(trainable=True).to(likelihood.atlas.template.image.values.device)
-    run = _Run(Loss(network, likelihood, settings.noise, likelihood.steps(scans)), scans, settings, seed, work)
+    run = _Run(Loss(network, likelihood, settings.noise, likelihood.steps(scans)), scans, settings, seed, executor)
 
     def advance(problem: str | None, first: int) -> Tensors:
         with torch.enable_grad():
@@ -116,9 +125,13 @@ def train(
             )
         return checkpoint
 
-    problem = None if work.cache_dir is None else digest(start.state_dict(), likelihood.atlas, scans, settings, seed)
-    with tqdm(desc="Training", total=settings.steps, unit="step", disable=not work.progress or work.rank > 0) as bar:
+    problem = (
+        None if executor.cache_dir is None else cache_key(start.state_dict(), likelihood.atlas, scans, settings, seed)
+    )
+    with tqdm(
+        desc="Training", total=settings.steps, unit="step", disable=not executor.progress or executor.rank > 0
+    ) as bar:
         for first in range(0, settings.steps, _CHECKPOINT_STEPS):
-            run.restore(_checkpointed(work, advance, problem, first))
+            run.restore(_checkpointed(executor, advance, problem, first))
             bar.update(min(first + _CHECKPOINT_STEPS, settings.steps) - bar.n)
     return network.cpu().copy(trainable=False)

@@ -11,7 +11,7 @@ from monai_geoaug.models.mgaug.elbo import divergences
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network, Sizes
 from monai_geoaug.models.mgaug.sampler import Sampler
-from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.preparation import registration_image
 
 
 def normal(gaussian):
@@ -67,7 +67,9 @@ def test_the_fast_sampler_equals_the_network(network, mode):
 def test_with_squared_differences_the_image_term_is_equation_11(three_modes, planted):
     atlas, tie = three_modes.fitted.atlases[0], three_modes.member(0)
     likelihood = Likelihood(replace(atlas, settings=replace(atlas.settings, similarity="ssd")))
-    scans = likelihood.observe([subject_of(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta)
+    scans = likelihood.observe(
+        [registration_image(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta
+    )
     image, _ = likelihood.terms(scans, scans["shapes"], 0.02, 4)
 
     pull = atlas.space.as_map(atlas.space.shoot(tie.momenta, 4).inverse[0])
@@ -80,7 +82,9 @@ def test_with_squared_differences_the_image_term_is_equation_11(three_modes, pla
 
 def test_the_image_term_prefers_the_scans_own_pose_and_momentum(three_modes, planted):
     likelihood, tie = Likelihood(three_modes.fitted.atlases[0]), three_modes.member(0)
-    scans = likelihood.observe([subject_of(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta)
+    scans = likelihood.observe(
+        [registration_image(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta
+    )
     no_pose, no_momentum = scans["shapes"].clone(), scans["shapes"].clone()
     no_pose[:, -4:], no_momentum[:, :-4] = 0, 0
     own, *others = (likelihood.terms(scans, shapes, 0.02, 2)[0] for shapes in (scans["shapes"], no_pose, no_momentum))

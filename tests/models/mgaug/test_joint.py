@@ -5,8 +5,8 @@ from monai.transforms import ScaleIntensityd
 from torch import nn
 
 from monai_geoaug import JointSettings, MGAug, load_model, train_jointly
-from monai_geoaug.augment.affine_ranges import Motion
-from monai_geoaug.augment.path import Request, realise
+from monai_geoaug.augment.affine_ranges import AffineRanges
+from monai_geoaug.augment.path import Draw, realise
 from monai_geoaug.training.trainable_model import spread
 from monai_geoaug.training.warping import applied_voxels, shown_voxels
 
@@ -30,10 +30,10 @@ def trained(model, network, data, *, task="classification", steps=20, loss=None,
 
 def test_the_differentiable_map_is_the_one_that_transforms_apply(any_dims):
     model, rng = any_dims, np.random.RandomState(0)
-    ties, motion = [model.member(n) for n in range(3)], Motion((0.2,) * 3, (0.1,) * 3, (3,) * 3)
+    ties, motion = [model.member(n) for n in range(3)], AffineRanges((0.2,) * 3, (0.1,) * 3, (3,) * 3)
     targets = model.draw_shapes(ties, rng)
     requests = [
-        Request(model.route_to(tie, target, t), tie.view, motion.draw(rng, tie.view))
+        Draw(model.path_to(tie, target, t), tie.view, motion.draw(rng, tie.view))
         for tie, target, t in zip(ties, targets, (1, -0.5, 0.7), strict=True)
     ]
     exact = applied_voxels(realise(requests, model.folds))

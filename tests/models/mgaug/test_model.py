@@ -8,7 +8,7 @@ import torch
 from benchmarks.mgaug_modes import cohort
 from monai_geoaug import MGAug, TrainingSettings, load_model
 from monai_geoaug.io import as_scan, storage
-from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.preparation import registration_image
 
 
 def drawn(model, image):
@@ -17,8 +17,8 @@ def drawn(model, image):
 
 def test_the_encoder_gives_most_of_an_unseen_scans_momentum(three_modes):
     images = cohort(1, (2, 2, 2)).images
-    subjects, atlas = [subject_of(as_scan(image)) for image in images], three_modes.fitted.atlases[0]
-    registered = atlas.place(subjects)
+    subjects, atlas = [registration_image(as_scan(image)) for image in images], three_modes.fitted.atlases[0]
+    registered = atlas.register(subjects)
     guess = three_modes._first_guess(0, subjects, registered["poses"])
     assert (guess - registered["momenta"]).norm() < 0.35 * registered["momenta"].norm()
 

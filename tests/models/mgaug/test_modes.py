@@ -5,7 +5,7 @@ import torch
 from benchmarks.mgaug_modes import adjusted_rand_index, cohort, coverage
 from monai_geoaug import MGAug, load_model
 from monai_geoaug.models.mgaug.mixture import choose_count
-from monai_geoaug.models.mgaug.shapes import levers, packed
+from monai_geoaug.models.mgaug.shapes import displacement_scales, packed
 
 
 def test_auto_finds_the_planted_modes(three_modes, planted):
@@ -28,7 +28,7 @@ def test_prior_draws_cover_the_modes_and_avoid_the_gaps(three_modes, planted):
 
 def test_prior_draws_are_as_large_and_as_varied_as_the_cohort(three_modes):
     fit = three_modes.fitted
-    lever = levers(fit.atlases[0].space)
+    lever = displacement_scales(fit.atlases[0].space)
     real = packed(fit.momenta(blind=True), fit.pose_logs) * lever
     drawn = three_modes.networks[0].draw(np.random.RandomState(0), 2000) * lever
     assert drawn.norm(dim=1).mean() / real.norm(dim=1).mean() == pytest.approx(1, abs=0.15)

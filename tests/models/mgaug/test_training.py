@@ -14,7 +14,7 @@ from monai_geoaug.io import as_scan
 from monai_geoaug.models.mgaug import training
 from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
-from monai_geoaug.registration.preparation import subject_of
+from monai_geoaug.registration.preparation import registration_image
 
 RANK = """
 import os, sys
@@ -35,7 +35,7 @@ torch.distributed.destroy_process_group()
 
 def test_training_on_the_images_lowers_the_loss(three_modes, planted):
     fit, start = three_modes.fitted, MGAug.fit(planted.images, training=TrainingSettings(steps=0), progress=False)
-    likelihood, subjects = Likelihood(fit.atlases[0]), [subject_of(as_scan(image)) for image in planted.images]
+    likelihood, subjects = Likelihood(fit.atlases[0]), [registration_image(as_scan(image)) for image in planted.images]
     scans = likelihood.observe(subjects, fit.scans["poses"], fit.momenta(blind=True))
     losses = [Loss(model.networks[0], likelihood, 0.02, 2) for model in (start, three_modes)]
     normal = torch.from_numpy(np.random.default_rng(0).standard_normal((len(subjects), losses[0].normals))).float()
