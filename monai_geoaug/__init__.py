@@ -25,6 +25,7 @@ from monai_geoaug.transforms.deform import (
     RandGeodesicDeformd,
     RandGeodesicDeformDict,
 )
+from monai_geoaug.version import VERSION as __version__
 
 __all__ = [
     "Deformation",
@@ -58,6 +59,7 @@ __all__ = [
     "SobolevMetric",
     "Tie",
     "TrainingSettings",
+    "__version__",
     "load_model",
     "preview",
     "propagate_labels",

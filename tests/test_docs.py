@@ -1,7 +1,10 @@
 """The manual runs, links to what exists, and names the whole API; the layers import downwards."""
 
 import ast
+import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,14 +14,20 @@ import monai_geoaug
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    ("kernels",),
+    ("kernels", "version"),
     ("geometry",),
+    ("metatensor",),
     ("io",),
+    ("execution",),
     ("registration",),
+    ("label_fusion", "placement"),
+    ("atlas", "augment"),
     ("models",),
+    ("synthesis", "training"),
     ("transforms", "inferers"),
     ("report",),
     ("cli",),
+    ("__init__", "__main__"),
 ]
 
 
@@ -52,9 +61,38 @@ def test_the_readme_lists_every_page_and_the_api_page_every_name():
 
 def test_imports_point_down():
     height = {name: n for n, layer in enumerate(LAYERS) for name in layer}
-    for path in (ROOT / "monai_geoaug").glob("*/**/*.py"):
-        own = path.relative_to(ROOT).parts[1]
+    for path in (ROOT / "monai_geoaug").rglob("*.py"):
+        own = path.relative_to(ROOT).with_suffix("").parts[1]
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("monai_geoaug"):
-                parts = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert all(part == own or height.get(part, 99) < height[own] for part in parts), (path, node.module)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names):
+                    package, part, *_ = [*name.split("."), ""]
+                    assert package != "monai_geoaug" or part == own or height.get(part, 99) < height[own], (path, name)
+
+
+def test_importing_the_package_loads_nothing_heavy_of_its_own_accord():
+    code = "import sys, monai; before = set(sys.modules); import monai_geoaug; print(*set(sys.modules) - before)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "monai_geoaug.kernels" in loaded
+    assert not {"SimpleITK", "matplotlib.figure", "monai_geoaug.kernels.cuda"} & set(loaded)
+
+
+def public_callables():
+    for name in monai_geoaug.__all__:
+        if callable(item := getattr(monai_geoaug, name)):
+            yield item
+    members = re.findall(r"`(?:\w+\.)?(\w+)\(", (ROOT / "docs" / "api.md").read_text())
+    for kind in filter(inspect.isclass, map(vars(monai_geoaug).get, monai_geoaug.__all__)):
+        yield from (getattr(kind, name) for name in members if callable(getattr(kind, name, None)))
+
+
+def test_every_public_name_explains_its_arguments_and_has_an_example():
+    faults = set()
+    for item in public_callables():
+        text, is_error = inspect.getdoc(item) or "", inspect.isclass(item) and issubclass(item, Exception)
+        wanted = [] if is_error else [name for name in inspect.signature(item).parameters if name != "self"]
+        missing = [name for name in wanted if not re.search(rf"\b{name}\b", text)] + ["Example"] * (
+            "Example" not in text
+        )
+        faults |= {f"{item.__qualname__}: {missing}"} if missing else set()
+    assert not faults, "\n".join(sorted(faults))

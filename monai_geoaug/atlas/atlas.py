@@ -4,14 +4,13 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align
@@ -22,6 +21,22 @@ from monai_geoaug.registration.volume import RegistrationImage
 _BATCH_VOXELS = 100_000
 _SCORE_WINDOW = 1.5
 _LEAST_KEPT = 0.8  # A brain against a whole head keeps about 0.7, and like against like about 1.
+
+
+class Registration(NamedTuple):
+    """Some scans' places in an atlas, on the host. After an affine alone the momenta are empty.
+
+    Attributes:
+        poses: (scans, dims + 1, dims + 1), from the template's world to each scan's.
+        scores: (scans,): how well the template fits each, at most one.
+        momenta: (scans, dims, *band).
+        maps: (scans, 2, dims, *lattice), as ``return_maps`` gives them, once they are asked for.
+    """
+
+    poses: Tensor
+    scores: Tensor
+    momenta: Tensor
+    maps: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +59,16 @@ class Atlas:
         return levels(self.space, self.template.grid.spacing, self.settings.evaluations)
 
     def to(self, device: Any) -> Atlas:
-        image, trust, label = self.template.image, self.template.mask, self.template.label
+        image, mask, label = self.template.image, self.template.mask, self.template.label
         return replace(
-            self, template=RegistrationImage(image.to(device), trust and trust.to(device), label and label.to(device))
+            self, template=RegistrationImage(image.to(device), mask and mask.to(device), label and label.to(device))
         )
 
     def _align(self, scans: Sequence[RegistrationImage], poses: Tensor | None = None) -> Tensor:
         found = align(self.template, scans, self.settings.similarity, None if poses is None else list(poses.numpy()))
         return torch.from_numpy(np.stack(found))
 
-    def align(self, scans: Sequence[RegistrationImage], poses: Tensor | None = None) -> Tensors:
+    def align(self, scans: Sequence[RegistrationImage], poses: Tensor | None = None) -> Registration:
         """Each scan's ``poses``, found afresh or refined, with the ``scores`` that an affine alone reaches."""
         scans = [scan.trimmed() for scan in scans]
         found = self._align(scans, poses) if poses is None else self._align(self.as_seen(scans, poses), poses)
@@ -66,10 +81,8 @@ class Atlas:
             ):
                 both = torch.cat([found[n : n + 1], pose])
                 found[n] = both[self.scores(in_frame(self.as_seen([scan] * 2, both), both), [None] * 2).argmax()]
-        return {
-            "poses": found,
-            "scores": self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans)),
-        }
+        scores = self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans))
+        return Registration(found, scores, scores.new_empty(len(scans), 0))
 
     def _is_stripped(self, scan: RegistrationImage, pose: Tensor) -> bool:
         """Whether much more of the template's tissue than of the scan's own falls on its constant background.
@@ -93,7 +106,7 @@ class Atlas:
 
     def match(
         self, scans: Sequence[RegistrationImage], poses: Tensor, start: Tensor | None = None, part: slice = slice(None)
-    ) -> Tensors:
+    ) -> Registration:
         """Each scan's ``momenta`` and ``scores``, over a part of the levels. The results are on the host."""
         fixed_batch, like = in_frame(self.as_seen(scans, poses), poses), self.template.image.values
         momenta = match(
@@ -101,10 +114,10 @@ class Atlas:
         )
         momenta = self.space.adopt(momenta)
         pulls = [self.space.as_map(inverse) for inverse in self.space.shoot(momenta).inverse]
-        return {"poses": poses, "momenta": momenta.cpu(), "scores": self.scores(fixed_batch, pulls)}
+        return Registration(poses, self.scores(fixed_batch, pulls), momenta.cpu())
 
-    def register(self, scans: Sequence[RegistrationImage]) -> Tensors:
-        return self.match(scans, self.align(scans)["poses"])
+    def register(self, scans: Sequence[RegistrationImage]) -> Registration:
+        return self.match(scans, self.align(scans).poses)
 
     def scores(self, fixed_batch: Sequence[RegistrationImage], pulls: Sequence[LatticeMap | None]) -> Tensor:
         """How well the warped template fits each scan: their mean local correlation, at most one."""
@@ -119,16 +132,16 @@ class Atlas:
         shown = 1 - missing_structure(images, warped, weights, _SCORE_WINDOW)
         return -(local_correlation(images, weights, _SCORE_WINDOW)(warped) * shown**2).cpu()
 
-    def likeness(self, scan: RegistrationImage, found: Tensors) -> float:
+    def likeness(self, scan: RegistrationImage, found: Registration) -> float:
         """How much of a whole scan the template explains once aligned or matched, to compare it with another.
 
         A score sees only the template's own box, inside which a narrow one fits almost anything.
         """
         grid = scan.grid.respaced(np.maximum(scan.grid.spacing, self.template.grid.spacing.min()))
         image, weight = scan.resample(grid)
-        momentum = found.get("momenta")
-        pull = None if momentum is None else self.space.as_map(self.space.shoot(momentum.to(image)).inverse[0])
-        warped, _ = self.template.resample(grid.transformed(np.linalg.inv(found["poses"][0].numpy())), pull)
+        momenta = found.momenta.to(image)
+        pull = self.space.as_map(self.space.shoot(momenta).inverse[0]) if momenta.numel() else None
+        warped, _ = self.template.resample(grid.transformed(np.linalg.inv(found.poses[0].numpy())), pull)
         return float(correlation(image[None], warped[None], weight[None]))
 
     def onto_template(self, pose: Tensor, momentum: Tensor) -> LatticeMap:

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas
+from monai_geoaug.execution.tables import columns, rows_of
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.io.storage import State
 from monai_geoaug.registration.affine import MOST_STRETCH
@@ -57,6 +58,25 @@ class FitOptions:
             raise ValueError(f"max_scans must be at least 2, not {self.max_scans}.")
 
 
+class ScanTable(NamedTuple):
+    """One row for each fitted scan. The fields are names in a model file, which ``docs/model-format.md`` explains."""
+
+    groups: Tensor
+    scores: Tensor
+    targets: Tensor
+    has_labels: Tensor
+    in_memory: Tensor
+    view_shapes: Tensor
+    view_affines: Tensor
+    poses: Tensor
+    momenta: Tensor
+    blind_momenta: Tensor
+    maps: Tensor | None = None
+    signatures: Tensor | None = None
+    pair_momenta: Tensor | None = None
+    pair_partners: Tensor | None = None
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedCohort:
     """The templates of a cohort, and where each of its scans lies. ``docs/model-format.md`` lists the tensors.
@@ -65,7 +85,7 @@ class FittedCohort:
         options: how it was fitted.
         groups: the name of each template's class; one None without ``class_key``.
         atlases: one for each of those, all on lattices of one shape and without labels.
-        scans: tensors with one row a scan.
+        scans: one row a scan.
         identities: each scan's fingerprints.
         label_identities: the fingerprint of each scan's label file.
         typical_scores: for each template, the median score of its scans.
@@ -78,7 +98,7 @@ class FittedCohort:
     options: FitOptions
     groups: list[str | None]
     atlases: list[Atlas]
-    scans: dict[str, Tensor]
+    scans: ScanTable
     identities: list[list[str]]
     label_identities: list[str | None]
     typical_scores: list[float]
@@ -111,17 +131,21 @@ class FittedCohort:
 
     @functools.cached_property
     def pose_logs(self) -> np.ndarray:
-        return np.array([affine.log(pose[:-1, :-1]) for pose in self.scans["poses"].numpy()])
+        return np.array([affine.log(pose[:-1, :-1]) for pose in self.scans.poses.numpy()])
 
     @functools.cached_property
     def targets(self) -> list[np.ndarray]:
         """For each template, the rows whose shapes may be drawn."""
-        chosen, groups = self.scans["targets"].numpy(), self.scans["groups"].numpy()
+        chosen, groups = self.scans.targets.numpy(), self.scans.groups.numpy()
         return [np.flatnonzero(chosen & (groups == group)) for group in range(len(self.groups))]
+
+    def view(self, row: int) -> Grid:
+        """The grid that a scan had in the fit."""
+        return Grid(tuple(self.scans.view_shapes[row].tolist()), self.scans.view_affines[row].numpy())
 
     def momenta(self, blind: bool) -> Tensor:
         """Each scan's momentum from its template; if ``blind``, as found before any label guided it."""
-        return self.scans.get("blind_momenta", self.scans["momenta"]) if blind else self.scans["momenta"]
+        return self.scans.blind_momenta if blind else self.scans.momenta
 
     def fault(self, group: int, pose: np.ndarray, score: float) -> str | None:
         """Why a registration to this template cannot be believed, if it cannot."""
@@ -135,30 +159,30 @@ class FittedCohort:
 
     def outliers(self, group: int) -> list[int]:
         """The rows of this template's scans that registered far worse than the rest, or not at all."""
-        own = np.flatnonzero(self.scans["groups"].numpy() == group)
-        scores, typical = self.scans["scores"].numpy()[own], self.typical_scores[group]
+        own = np.flatnonzero(self.scans.groups.numpy() == group)
+        scores, typical = self.scans.scores.numpy()[own], self.typical_scores[group]
         least = typical - max(6 * np.median(np.abs(scores - typical)), 0.2)
         return [
             n
             for n, score in zip(own.tolist(), scores, strict=True)
-            if score < least or self.fault(group, self.scans["poses"][n].numpy(), score)
+            if score < least or self.fault(group, self.scans.poses[n].numpy(), score)
         ]
 
     def without_scans(self) -> FittedCohort:
         """The templates alone."""
         return replace(
             self,
-            scans={name: rows[:0].clone() for name, rows in self.scans.items()},
+            scans=rows_of(self.scans, []),
             identities=[],
             label_identities=[],
         )
 
     def state(self) -> State:
-        tensors = {f"scans.{name}": rows for name, rows in self.scans.items()}
+        tensors = {f"scans.{name}": rows for name, rows in columns(self.scans).items()}
         templates = []
         for n, atlas in enumerate(self.atlases):
-            image, trust = atlas.template.image, atlas.template.mask or atlas.template.image
-            tensors[f"template.{n}"] = torch.cat([image.values, trust.values])
+            image, mask = atlas.template.image, atlas.template.mask or atlas.template.image
+            tensors[f"template.{n}"] = torch.cat([image.values, mask.values])
             tensors[f"template.{n}.voxel_to_world"] = torch.from_numpy(image.grid.voxel_to_world)
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
         names: tuple[str, ...]
@@ -175,15 +199,18 @@ class FittedCohort:
         settings = RegistrationSettings.from_config(config["options"]["settings"])
         atlases = []
         for n, template in enumerate(config["templates"]):
-            image, trust = tensors[f"template.{n}"].split(1)
+            image, mask = tensors[f"template.{n}"].split(1)
             grid = Grid(tuple(image.shape[1:]), tensors[f"template.{n}.voxel_to_world"].numpy())
             if not all(
                 1 < cells <= max(4 * voxels, 64) for cells, voxels in zip(template["lattice"], grid.shape, strict=True)
             ):
                 raise ValueError(f"it claims a lattice of {template['lattice']} for a template of {grid.shape}")
             space = ShapeSpace(grid.resized(template["lattice"]), settings.metric, template["size"])
-            atlases.append(Atlas(RegistrationImage(Volume(image, grid), Volume(trust, grid)), space, settings))
+            atlases.append(Atlas(RegistrationImage(Volume(image, grid), Volume(mask, grid)), space, settings))
         scans = {name.removeprefix("scans."): rows for name, rows in tensors.items() if name.startswith("scans.")}
         return cls(
-            options=FitOptions(**{**config["options"], "settings": settings}), atlases=atlases, scans=scans, **plain
+            options=FitOptions(**{**config["options"], "settings": settings}),
+            atlases=atlases,
+            scans=ScanTable(**scans),
+            **plain,
         )

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.atlas.atlas import Atlas, return_maps
-from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
+from monai_geoaug.atlas.atlas import Atlas, Registration, return_maps
+from monai_geoaug.atlas.cohort import FitOptions, FittedCohort, ScanTable
 from monai_geoaug.atlas.template import atlas_around, build_atlas, downsample_for_template, with_labels
-from monai_geoaug.execution.executor import Executor, Tensors, cache_key, concatenate, put
+from monai_geoaug.execution.executor import Executor, cache_key
 from monai_geoaug.execution.ranks import process_group
+from monai_geoaug.execution.tables import with_rows
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.placement.signature import signature_of
 from monai_geoaug.registration.pair import registering
@@ -67,32 +68,16 @@ def fit_executor(
         yield Executor(progress, cache_dir, group)
 
 
-def _place(atlas: Atlas, subjects: Sequence[RegistrationImage]) -> Tensors:
-    return with_maps(atlas, atlas.register(subjects))
+def _with_maps(atlas: Atlas, found: Registration) -> Registration:
+    return found._replace(maps=torch.stack([return_maps(atlas.space, momentum) for momentum in found.momenta]))
 
 
-def _guide(atlas: Atlas, subjects: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Tensors:
-    return with_maps(atlas, atlas.match(subjects, poses, momenta, part=slice(-2, None)))
+def _register(atlas: Atlas, images: Sequence[RegistrationImage]) -> Registration:
+    return _with_maps(atlas, atlas.register(images))
 
 
-def with_maps(atlas: Atlas, found: Tensors) -> Tensors:
-    return {**found, "maps": torch.stack([return_maps(atlas.space, momentum) for momentum in found["momenta"]])}
-
-
-def _described(scan: Scan, *, signed: bool) -> Tensors:
-    """What lets a pipeline's image be placed as this scan, as one row.
-
-    A signature is most of a small image, so it is kept only where an id, which no flip changes, can stand for the scan.
-    """
-    row = {
-        "view_shapes": torch.tensor(scan.grid.shape),
-        "view_affines": torch.from_numpy(scan.grid.voxel_to_world),
-        "has_labels": torch.tensor(scan.label is not None and bool(scan.label.any())),
-        "channels": torch.tensor(len(scan.image)),
-    }
-    if signed:
-        row["signatures"] = signature_of(scan.image, scan.grid).half()
-    return {name: value[None] for name, value in row.items()}
+def _guide(atlas: Atlas, images: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Registration:
+    return _with_maps(atlas, atlas.match(images, poses, momenta, part=slice(-2, None)))
 
 
 @dataclass(frozen=True)
@@ -119,7 +104,9 @@ class CohortFitter:
             return scan
         return replace(scan, label=scan.label.masked_fill(scan.label == self.cohort.ignore_label, _UNKNOWN))
 
-    def subject(self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None) -> RegistrationImage:
+    def prepared(
+        self, scan: Scan, *, labels: bool = False, anatomy: Collection[int] | None = None
+    ) -> RegistrationImage:
         """If ``anatomy`` lists the classes that correspond between patients, any other is taken for a lesion."""
         lesions = set(self.options.lesion_labels)
         if anatomy is not None and scan.label is not None:
@@ -143,12 +130,16 @@ class CohortFitter:
         # One lattice shape for all, so that the ties of different classes can be collated.
         shape = np.median([atlas.space.lattice.shape for atlas in atlases], 0).astype(int).tolist()
         atlases = [replace(a, space=replace(a.space, lattice=a.template.grid.resized(shape))) for a in atlases]
-        scans: Tensors = {"groups": torch.tensor([groups.index(self.cohort.group(n)) for n in range(len(self.cohort))])}
+        scans: Any = None
         identities: dict[int, list[str]] = {}
-        for atlas, own in zip(atlases, members, strict=True):
-            identities |= self._place_all(atlas, own, scans)
+        channels: set[int] = set()
+        for group, (atlas, own) in enumerate(zip(atlases, members, strict=True)):
+            task = functools.partial(self._registered, atlas, group)
+            for rows, (found, names, counts) in self.executor.map("Registering", task, own, atlas.batch):
+                scans = with_rows(scans, len(self.cohort), rows, found)
+                identities.update(zip(rows, names, strict=True))
+                channels |= counts
             self._guide_all(atlas, own, scans)
-        channels = scans.pop("channels").unique().tolist()
         fit = FittedCohort(
             options=self.options,
             groups=groups,
@@ -156,13 +147,13 @@ class CohortFitter:
             scans=scans,
             identities=[identities[n] for n in range(len(self.cohort))],
             label_identities=[self.cohort.file_fingerprint(n, label=True) for n in range(len(self.cohort))],
-            typical_scores=[float(scans["scores"][own].quantile(0.5)) for own in members],
-            channels=channels[0] if len(channels) == 1 else None,
-            in_mm=not (scans["view_affines"] == torch.eye(self.dims + 1)).all(),
+            typical_scores=[float(scans.scores[own].quantile(0.5)) for own in members],
+            channels=channels.pop() if len(channels) == 1 else None,
+            in_mm=not (scans.view_affines == torch.eye(self.dims + 1)).all(),
             preprocessed=self.cohort.preprocessed,
             given_template=template is not None,
         )
-        scans["targets"] = self._targets(fit, members, chosen)
+        scans.targets.copy_(self._targets(fit, members, chosen))
         return fit
 
     def _chosen(self, members: Sequence[list[int]]) -> list[list[int]]:
@@ -172,7 +163,7 @@ class CohortFitter:
 
     def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
         if template is None:
-            scans = [downsample_for_template(self.subject(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
+            scans = [downsample_for_template(self.prepared(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
             return build_atlas(scans, self.options.settings, self.executor)
         given: dict[str | None, Any] = (
             {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
@@ -187,37 +178,39 @@ class CohortFitter:
         channel = self.options.channel if len(scan.image) > 1 else None
         return atlas_around(registration_image(scan, channel, self.device), self.options.settings)
 
-    def _place_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> dict[int, list[str]]:
-        """Register these scans into their rows of the cohort's table, and return the fingerprints of each."""
+    def _registered(self, atlas: Atlas, group: int, rows: Sequence[int]) -> tuple[ScanTable, list[list[str]], set[int]]:
+        """These scans' rows of the table, their fingerprints, and their numbers of channels."""
+        scans, signed = [self.scan(n) for n in rows], self.options.id_key is not None
+        found = self.executor.cached(Registration, _register, atlas, [self.prepared(scan) for scan in scans])
+        table = ScanTable(
+            **found._asdict(),
+            blind_momenta=found.momenta,
+            groups=torch.full([len(rows)], group),
+            targets=torch.zeros(len(rows), dtype=torch.bool),
+            has_labels=torch.tensor([scan.label is not None and bool(scan.label.any()) for scan in scans]),
+            in_memory=torch.tensor([self.cohort.in_memory(n) for n in rows]),
+            view_shapes=torch.tensor([scan.grid.shape for scan in scans]),
+            view_affines=torch.from_numpy(np.stack([scan.grid.voxel_to_world for scan in scans])),
+            # A signature is most of a small image, so it is kept only where an id can stand for the scan.
+            signatures=torch.stack([signature_of(scan.image, scan.grid) for scan in scans]).half() if signed else None,
+        )
+        return table, list(map(self.cohort.fingerprints, rows, scans, strict=True)), {len(scan.image) for scan in scans}
 
-        def task(at: Sequence[int]) -> tuple[Tensors, list[list[str]]]:
-            scans = [self.scan(n) for n in at]
-            found = self.executor.cached(_place, atlas, [self.subject(scan) for scan in scans])
-            found |= concatenate([_described(scan, signed=self.options.id_key is not None) for scan in scans])
-            found["in_memory"] = torch.tensor([self.cohort.in_memory(n) for n in at])
-            return found, list(map(self.cohort.fingerprints, at, scans, strict=True))
-
-        identities: dict[int, list[str]] = {}
-        for at, (found, names) in self.executor.map("Registering", task, members, atlas.batch):
-            put(table, len(self.cohort), at, {**found, "blind_momenta": found["momenta"]})
-            identities.update(zip(at, names, strict=True))
-        return identities
-
-    def _guide_all(self, atlas: Atlas, members: Sequence[int], table: Tensors) -> None:
+    def _guide_all(self, atlas: Atlas, members: Sequence[int], table: ScanTable) -> None:
         """Refine the rows of those of these scans that have labels, guided by the labels that they agree on."""
-        labelled, poses, momenta = [n for n in members if table["has_labels"][n]], table["poses"], table["momenta"]
+        labelled, poses, momenta = [n for n in members if table.has_labels[n]], table.poses, table.momenta
         if len(labelled) < 2 or not self.options.settings.label_weight:
             return
-        atlases = ((self.subject(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
-        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in atlases if label))
+        voters = ((self.prepared(self.scan(n), labels=True).label, n) for n in labelled[:_VOTERS])
+        atlas = with_labels(atlas, ((label, poses[n], momenta[n]) for label, n in voters if label))
         anatomy = atlas.template.label.values.unique().tolist() if atlas.template.label else []
 
-        def task(at: Sequence[int]) -> Tensors:
-            subjects = [self.subject(self.scan(n), labels=True, anatomy=anatomy) for n in at]
-            return self.executor.cached(_guide, atlas, subjects, poses[list(at)], momenta[list(at)])
+        def task(at: Sequence[int]) -> Registration:
+            subjects = [self.prepared(self.scan(n), labels=True, anatomy=anatomy) for n in at]
+            return self.executor.cached(Registration, _guide, atlas, subjects, poses[list(at)], momenta[list(at)])
 
         for at, found in self.executor.map("Following labels", task, labelled, atlas.batch):
-            put(table, len(self.cohort), at, {name: found[name] for name in ("momenta", "maps")})
+            with_rows(table, len(self.cohort), at, {"momenta": found.momenta, "maps": found.maps})
 
     def _targets(self, fit: FittedCohort, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
         """Which scans are fit to be targets. The others are reported."""
@@ -241,5 +234,5 @@ class CohortFitter:
         return targets
 
     def _listed(self, fit: FittedCohort, rows: Sequence[int]) -> str:
-        names = [f"{self.cohort.name(n)} (score {fit.scans['scores'][n]:.2f})" for n in rows[:_NAMES_SHOWN]]
+        names = [f"{self.cohort.name(n)} (score {fit.scans.scores[n]:.2f})" for n in rows[:_NAMES_SHOWN]]
         return ", ".join(names) + (f" and {len(rows) - len(names)} more" if len(rows) > len(names) else "")

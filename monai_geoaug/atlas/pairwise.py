@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,18 @@ from torch import Tensor
 from monai_geoaug.atlas.atlas import Atlas, in_frame
 from monai_geoaug.atlas.cohort import FittedCohort
 from monai_geoaug.atlas.fitting import CohortFitter
-from monai_geoaug.execution.executor import Tensors
 from monai_geoaug.geometry import affine
 from monai_geoaug.registration.lddmm import match
 from monai_geoaug.registration.volume import RegistrationImage
 
 _MOST_PARTNERS = 10
+
+
+class Partners(NamedTuple):
+    """(scans, slots, ...): the momenta to each scan's partners, and the logarithms of their poses or else NaN."""
+
+    momenta: Tensor
+    logs: Tensor
 
 
 def slots(fit: FittedCohort) -> int:
@@ -29,9 +36,10 @@ def choose(candidates: Sequence[int] | np.ndarray, count: int, seed: Sequence[in
 
 def _towards(
     atlas: Atlas, scan: RegistrationImage, pose: Tensor, partner: RegistrationImage, partner_pose: Tensor
-) -> Tensors:
+) -> Partners:
     moving, fixed = in_frame([scan, partner], torch.stack([pose, partner_pose]))
-    return {"momenta": match(moving, [fixed], atlas.levels, atlas.settings).cpu()}
+    log = torch.from_numpy(affine.log(partner_pose.numpy()[:-1, :-1]))
+    return Partners(match(moving, [fixed], atlas.levels, atlas.settings).cpu(), log)
 
 
 def momenta_towards(
@@ -41,31 +49,29 @@ def momenta_towards(
     pose: Tensor,
     partners: Iterable[tuple[RegistrationImage, Tensor]],
     count: int,
-) -> Tensors:
-    """A tie's ``momenta`` and ``partners``, with ``count`` rows each, from partners with their poses."""
+) -> Partners:
+    """One scan's row, with ``count`` slots, from partners with their poses."""
     dims = atlas.space.lattice.dims
     momenta = torch.zeros(count, *atlas.space.momentum_shape, dtype=torch.float32)
     logs = torch.full((count, dims, dims), torch.nan, dtype=torch.float32)
     for n, (partner, partner_pose) in enumerate(partners):
-        momenta[n] = fitter.executor.cached(_towards, atlas, scan, pose, partner, partner_pose)["momenta"][0]
-        logs[n] = torch.from_numpy(affine.log(partner_pose.numpy()[:-1, :-1]))
-    return {"momenta": momenta, "partners": logs}
+        momenta[n], logs[n] = fitter.executor.cached(Partners, _towards, atlas, scan, pose, partner, partner_pose)
+    return Partners(momenta[None], logs[None])
 
 
 def paired(fitter: CohortFitter, fit: FittedCohort) -> FittedCohort:
     """The fit with each scan's momenta to its partners, in place of its maps through the template."""
-    poses, groups = fit.scans["poses"], fit.scans["groups"].tolist()
+    poses, groups = fit.scans.poses, fit.scans.groups.tolist()
 
     def subject(index: int) -> RegistrationImage:
-        return fitter.subject(fitter.scan(index), labels=True)
+        return fitter.prepared(fitter.scan(index), labels=True)
 
-    def task(at: Sequence[int]) -> Tensors:
+    def task(at: Sequence[int]) -> Partners:
         (index,) = at
         candidates = fit.targets[groups[index]]
         chosen = choose(candidates[candidates != index], slots(fit), [fit.options.seed, index])
         partners = ((subject(n), poses[n]) for n in chosen)
-        found = momenta_towards(fitter, fit.atlases[groups[index]], subject(index), poses[index], partners, slots(fit))
-        return {f"pair_{name}": rows[None] for name, rows in found.items()}
+        return momenta_towards(fitter, fit.atlases[groups[index]], subject(index), poses[index], partners, slots(fit))
 
     pairs = fitter.executor.table("Registering pairs", task, len(groups), 1)
-    return replace(fit, scans={**{name: rows for name, rows in fit.scans.items() if name != "maps"}, **pairs})
+    return replace(fit, scans=fit.scans._replace(maps=None, pair_momenta=pairs.momenta, pair_partners=pairs.logs))

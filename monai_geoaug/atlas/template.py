@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.atlas.atlas import Atlas
-from monai_geoaug.execution.executor import Executor, Tensors
+from monai_geoaug.atlas.atlas import Atlas, Registration
+from monai_geoaug.execution.executor import Executor
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.geometry.grid import about, transform_points
 from monai_geoaug.kernels import LatticeMap
@@ -81,19 +81,21 @@ def atlas_around(scan: RegistrationImage, settings: RegistrationSettings) -> Atl
     return atlas_of(_average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan]))), settings)
 
 
-def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Executor) -> Tensors:
-    def task(at: Sequence[int]) -> Tensors:
-        return executor.cached(Atlas.align, atlas, [_uncached(scans[n]) for n in at])
+def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Executor) -> Registration:
+    def task(at: Sequence[int]) -> Registration:
+        return executor.cached(Registration, Atlas.align, atlas, [_uncached(scans[n]) for n in at])
 
     return executor.table("Aligning", task, len(scans), atlas.batch)
 
 
-def _first_alignment(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Tensors:
+def _first_alignment(
+    scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor
+) -> Registration:
     """All scans aligned to one that covers much of the anatomy, or to another if that one is unlike the rest."""
     by_size, tried = np.argsort([scan.anatomy.size for scan in scans], kind="stable"), []
     for reference in dict.fromkeys(by_size[np.rint(np.array([0.75, 0.5, 0.25]) * (len(scans) - 1)).astype(int)]):
         found = _align_all(atlas_around(scans[reference], settings), scans, executor)
-        tried.append((float(np.median(np.delete(found["scores"].numpy(), reference))), found))
+        tried.append((float(np.median(np.delete(found.scores.numpy(), reference))), found))
         if tried[-1][0] > _POOR_REFERENCE:
             break
     return max(tried, key=lambda attempt: attempt[0])[1]
@@ -108,9 +110,9 @@ def _centred(poses: Tensor, centre: np.ndarray) -> Tensor:
 def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Atlas:
     """Average the scans, register them to that, average again in their mean shape, and so on."""
     found = _first_alignment(scans, settings, executor)
-    fitting = np.flatnonzero((found["scores"] >= 0.5 * found["scores"].median()).numpy())
+    fitting = np.flatnonzero((found.scores >= 0.5 * found.scores.median()).numpy())
     fitting = fitting if len(fitting) else np.arange(len(scans))
-    scans, poses = [scans[n] for n in fitting.tolist()], found["poses"][fitting]
+    scans, poses = [scans[n] for n in fitting.tolist()], found.poses[fitting]
     centre = transform_points(np.linalg.inv(poses[0].numpy()), scans[0].anatomy.centre)
     poses = _centred(poses, centre)
     bounds = np.stack([_bounds(scan, pose) for scan, pose in zip(scans, poses.numpy(), strict=True)])
@@ -121,19 +123,19 @@ def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettin
     return atlas
 
 
-def _refined(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor) -> Tensors:
+def _refined(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor) -> Registration:
     coarse = slice(max(len(atlas.levels) - 1, 1))
-    return atlas.match(scans, atlas.align(scans, poses)["poses"], part=coarse)
+    return atlas.match(scans, atlas.align(scans, poses).poses, part=coarse)
 
 
 def _sharpened(
     atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor, executor: Executor, title: str
 ) -> tuple[Atlas, Tensor]:
-    def task(at: Sequence[int]) -> Tensors:
-        return executor.cached(_refined, atlas, [_uncached(scans[n]) for n in at], poses[list(at)])
+    def task(at: Sequence[int]) -> Registration:
+        return executor.cached(Registration, _refined, atlas, [_uncached(scans[n]) for n in at], poses[list(at)])
 
     found, grid = executor.table(title, task, len(scans), atlas.batch), atlas.template.grid
-    poses, momenta = _centred(found["poses"], grid.centre), found["momenta"] - found["momenta"].mean(0)
+    poses, momenta = _centred(found.poses, grid.centre), found.momenta - found.momenta.mean(0)
     pulls = (atlas.onto_template(pose, momentum) for pose, momentum in zip(poses, momenta, strict=True))
     return replace(atlas, template=_average(scans, poses, grid, pulls)), poses
 

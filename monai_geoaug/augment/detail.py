@@ -2,16 +2,15 @@
 
 import functools
 import math
-import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.augment.path import Draw, FoldCount, lattice_for
-from monai_geoaug.geometry import Deformation, Grid
+from monai_geoaug.augment.integration import Draw, Outcome
+from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.deformation import resample_field
 from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.geometry.grid import homogeneous
@@ -25,11 +24,6 @@ _OUTLYING = 2  # In widths of the range that holds 98% of the values. A hot spot
 _MOST_POINTS = 1 << 18  # For an output that is far larger than the anatomy.
 _SQUARINGS = 2
 _WEAKER, _TRIES = 0.7, 6
-
-
-def check_detail(detail: float) -> None:
-    if not (isinstance(detail, numbers.Real) and 0 <= detail < math.inf):
-        raise ValueError(f"detail must be a number from 0 up, such as 1, not {detail!r}.")
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,22 +81,28 @@ def _subdivided(lattice: Grid, cell: float) -> Grid:
     return Grid(tuple(shape.tolist()), lattice.voxel_to_world @ homogeneous(np.diag(1 / parts)))
 
 
-def with_detail(
-    deformation: Deformation,
-    draw: Draw,
-    image: Tensor,
-    grid: Grid,
-    strength: float,
-    rng: np.random.RandomState,
-    count: FoldCount,
-) -> Deformation:
+def edge_key(labels: Mapping[Hashable, bool]) -> Hashable:
+    """The key whose edges detail follows, given which keys are labels."""
+    for key, is_label in labels.items():
+        if not is_label:
+            return key
+    raise ValueError(
+        f"detail follows an image's edges, but none of {list(labels)} has the mode 'bilinear'. Deform the image and "
+        "its labels with one transform."
+    )
+
+
+def with_detail(draw: Draw, outcome: Outcome, strength: float, rng: np.random.RandomState) -> Outcome:
     """The deformation of ``draw``, followed by a random flow across the edges that it leaves in one of the channels.
 
-    ``image`` is on ``grid``, and is read only at the lattice's points. The rest is computed on the host. A flow that
+    The image is read only at the lattice's points. The rest is computed on the host. A flow that
     would fold the result is weakened until it does not.
     """
+    key = edge_key({key: item.is_label for key, item in draw.sample.items.items()})
+    grid, deformation = draw.sample.grids[key], outcome.deformation
+    image = images.in_dims(images.voxels(draw.sample.items[key].image), grid)
     size, channel = draw.path.space.size * _scale(draw), rng.randint(len(image))
-    lattice = _subdivided(lattice_for(draw.path, draw.grid), _CELL * size)
+    lattice = _subdivided(draw.path.lattice_for(draw.grid), _CELL * size)
     with torch.no_grad(), kernels.full_precision():
         mapping = deformation.voxel_map(grid, lattice)
         (seen,) = kernels.warp(mapping, lattice.shape, [Source(image[channel, None])])
@@ -115,8 +115,7 @@ def with_detail(
             if not kernels.folds(both := kernels.compose(pull.displacement, flow)):
                 deformation = Deformation(pull._replace(displacement=both), deformation.source, deformation.target)
                 break
-    count.add(0, 0, 0, weakened=int(attempt > 0))
-    return deformation
+    return outcome._replace(deformation=deformation, weakened=attempt > 0)
 
 
 def _scale(draw: Draw) -> float:

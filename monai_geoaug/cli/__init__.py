@@ -5,13 +5,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
 from tqdm.auto import tqdm
 
 from monai_geoaug.cli import augment, demo, fit, info, preview
 from monai_geoaug.io.files import unwrapped
+from monai_geoaug.version import VERSION
 
 _NAME = "monai-geoaug"
 
@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_NAME, description="Learned, invertible, fold-free deformation augmentation for MONAI.")
-    parser.add_argument("--version", action="version", version=f"{_NAME} {metadata.version(_NAME)}")
+    parser.add_argument("--version", action="version", version=f"{_NAME} {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (demo, fit, augment, preview, info):
         name = module.__name__.rpartition(".")[2]

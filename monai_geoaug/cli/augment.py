@@ -13,6 +13,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from monai_geoaug.augment.augmenter import Augmenter
 from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Files, case_names, files_for, others_in
 from monai_geoaug.cli.outputs import check_outputs, files_in
@@ -24,7 +25,6 @@ from monai_geoaug.io.files import Kind, paths_in
 from monai_geoaug.io.fingerprints import digest, of_path
 from monai_geoaug.io.formats.headers import check_exists
 from monai_geoaug.io.writing import channel_counts
-from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.report.cases import Case, listed, read_case
 
 MAX_SAMPLES, MAX_COPIES = 10_000, 1_000_000
@@ -62,8 +62,8 @@ def _padding(text: str) -> str | float:
 def run(args: argparse.Namespace) -> None:
     if args.resume and args.overwrite:
         raise ValueError("--resume keeps the copies that --overwrite replaces. Pass one of them.")
-    check_draw_options(args.t_range, args.num_targets)
     model = arguments.model_of(args)
+    Augmenter(model=model, t_range=args.t_range, num_targets=args.num_targets)
     entries = listed(arguments.data_of(args, model), model)
     if args.num_samples > MAX_SAMPLES or len(entries) * args.num_samples > MAX_COPIES:
         raise ValueError(

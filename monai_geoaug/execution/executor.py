@@ -6,7 +6,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +15,14 @@ import torch
 from torch import Tensor, distributed
 from tqdm.auto import tqdm
 
+from monai_geoaug.execution.tables import columns, with_rows
 from monai_geoaug.io import atomic_path
+from monai_geoaug.version import VERSION
 
-type Tensors = dict[str, Tensor]
+type Checkpoint = dict[str, Tensor]
 
 # Batches that each process runs between exchanges: enough to even out their speeds, and few enough to hold.
 _TURN = 16
-
-
-def concatenate(batches: Sequence[Tensors]) -> Tensors:
-    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def put(table: Tensors, length: int, rows: Sequence[int], found: Tensors) -> None:
-    """Copy a batch into these rows of a table, whose tensors are made at their full length when first seen.
-
-    Batches kept for joining would be held twice, and the heap would keep their space once they were freed.
-    """
-    for name, values in found.items():
-        if name not in table:
-            table[name] = values.new_empty(length, *values.shape[1:])
-        table[name][list(rows)] = values
 
 
 def cache_key(*parts: Any) -> str:
@@ -113,25 +99,47 @@ class Executor:
                 raise reported
         return [shares[n % self.ranks][1][n // self.ranks] for n in range(len(batches))]
 
-    def table(self, title: str, task: Callable[[Sequence[int]], Tensors], length: int, batch: int) -> Tensors:
-        """Tensors of ``length`` rows, from a ``task`` that gives any batch of those rows."""
-        table: Tensors = {}
+    def table[Table](self, title: str, task: Callable[[Sequence[int]], Table], length: int, batch: int) -> Table:
+        """A table of ``length`` rows, from a ``task`` that gives any batch of those rows."""
+        table: Any = None
         for rows, found in self.map(title, task, range(length), batch):
-            put(table, length, rows, found)
+            table = with_rows(table, length, rows, found)
         return table
 
-    def cached(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
+    def cached[Table](self, kind: type[Table], compute: Callable[..., Table], *arguments: Any) -> Table:
         """``compute(*arguments)``, from the cache if these very voxels and settings have been seen before."""
         if self.cache_dir is None:
             return compute(*arguments)
-        key = cache_key(metadata.version("monai-geoaug"), torch.__version__, compute.__qualname__, arguments)
+        key = cache_key(VERSION, str(torch.__version__), compute.__qualname__, arguments)
         path = Path(self.cache_dir).expanduser() / f"{key}.safetensors"
         with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
             stored = safetensors.torch.load(path.read_bytes())
             if bytes(stored.pop("checksum").tolist()).hex() == cache_key(stored):
-                return stored
-        result = {name: tensor.contiguous() for name, tensor in compute(*arguments).items()}
+                return kind(**stored)
+        result = {name: tensor.contiguous() for name, tensor in columns(compute(*arguments)).items()}
         checksum = torch.tensor(list(bytes.fromhex(cache_key(result))), dtype=torch.uint8)
         with atomic_path(path) as temporary:
             temporary.write_bytes(safetensors.torch.save({**result, "checksum": checksum}))
-        return result
+        return kind(**result)
+
+    def cached_together(self, compute: Callable[..., Checkpoint], *arguments: Any) -> Checkpoint:
+        """``cached`` for what all processes compute together. They may not share a disk, so the first one's counts."""
+        if self.group is None:
+            return self.cached(dict, compute, *arguments)
+
+        def told(message: Checkpoint | None = None) -> Checkpoint | None:
+            box = [message]
+            distributed.broadcast_object_list(box, distributed.get_global_rank(self.group, 0), self.group)
+            return box[0]
+
+        def together(*arguments: Any) -> Checkpoint:
+            told(None)
+            return compute(*arguments)
+
+        if self.rank == 0:
+            message = told(self.cached(dict, together, *arguments))
+        elif (message := told()) is None:
+            compute(*arguments)
+            message = told()
+        assert message is not None
+        return message

@@ -94,8 +94,10 @@ class Deformation:
         """``pull``, from the voxels of ``onto`` to those of ``grid``."""
         return Warp(self.pull, grid, onto).voxel_map()
 
-    def seen_from(self, frame: np.ndarray) -> Deformation:
+    def seen_from(self, frame: np.ndarray | None) -> Deformation:
         """The same deformation, in the world that the affine ``frame`` carries to this one's."""
+        if frame is None:
+            return self
         back = np.linalg.inv(frame)
         return Deformation(self.pull.between(frame, back), *[self.source.transformed(back)] * 2)
 

@@ -21,6 +21,10 @@ class PlacementError(ValueError):
     """A scan cannot be placed in a model, or a label on its image. The message names the cause and the remedy."""
 
 
+class UnknownScanError(PlacementError):
+    """The model does not know a scan, or cannot register it. Any other ``PlacementError`` is the pipeline's mistake."""
+
+
 def check_label_affine(label_affine: LabelAffine) -> None:
     if label_affine not in ("image", "own", None):
         raise ValueError(f"label_affine must be 'image', 'own' or None, not {label_affine!r}.")

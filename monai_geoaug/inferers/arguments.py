@@ -4,23 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from monai.data import MetaTensor
 from torch import Tensor
 from torch.utils import _pytree
 
+from monai_geoaug.augment.sample import Item
 from monai_geoaug.geometry import images
 from monai_geoaug.inferers import views
-from monai_geoaug.kernels import Padding, Source
+from monai_geoaug.kernels import Padding
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def moved(values: Any, device: torch.device | None) -> Any:
-    """A tensor on ``device``, with its metadata where it was."""
-    if device is None or not isinstance(values, Tensor):
-        return values
-    on_device = images.voxels(values).to(device)
-    return images.with_metadata(on_device, values) if isinstance(values, MetaTensor) else on_device
 
 
 def _holds_no_array(node: Any) -> bool:
@@ -39,17 +31,17 @@ class Arguments:
         self._leaves, self._layout = _pytree.tree_flatten(call, is_leaf=_holds_no_array)
         # A fill value is meant for the scan, not for a mask.
         padding = padding if isinstance(padding, str) else 0.0
-        self._sources: dict[int, Source] = {}
+        self._images: dict[int, Item] = {}
         for n, leaf in enumerate(self._leaves):
             if isinstance(leaf, images.Image) and tuple(leaf.shape[-len(self._shape) :]) == self._shape:
-                self._leaves[n] = leaf = moved(leaf, inputs.device)
+                self._leaves[n] = leaf = leaf.to(inputs.device) if isinstance(leaf, Tensor) else leaf
                 batch = images.voxels(leaf).reshape(len(leaf) if self._is_batch(leaf) else 1, -1, *self._shape)
                 # Whole numbers are classes in floats too, since MONAI loads labels so.
                 if batch.is_floating_point() and not torch.equal(batch, batch.round()):
-                    source = Source(views.sharpened(batch) if sharpen else batch, "bilinear", padding)
+                    item = Item(views.sharpened(batch) if sharpen else batch, "bilinear", padding)
                 else:
-                    source = Source(batch, "label", padding)
-                self._sources[n] = source._replace(values=source.values.expand(self._count, *batch.shape[1:]))
+                    item = Item(batch, "label", padding)
+                self._images[n] = item
 
     def _is_batch(self, image: images.Image) -> bool:
         leading = image.ndim - len(self._shape)
@@ -58,17 +50,17 @@ class Arguments:
     def unwarped(self) -> Call:
         """For the scans themselves. Images are copied, since a network may change its input in place."""
         leaves = [
-            leaf.clone() if n in self._sources and isinstance(leaf, Tensor) else leaf
+            leaf.clone() if n in self._images and isinstance(leaf, Tensor) else leaf
             for n, leaf in enumerate(self._leaves)
         ]
         return _pytree.tree_unflatten(leaves, self._layout)
 
-    def for_views(self, count: int, warp: Callable[[Source], Tensor]) -> Call:
+    def for_views(self, count: int, warp: Callable[[Item], Tensor]) -> Call:
         """For each scan's first view, then each one's second, up to ``count``. ``warp`` gives those of a batch."""
         leaves = list(self._leaves)
         for n, leaf in enumerate(leaves):
-            if n in self._sources:
-                warped = self._shaped(warp(self._sources[n]), leaf)
+            if n in self._images:
+                warped = self._shaped(warp(self._images[n]), leaf)
                 leaves[n] = warped if isinstance(leaf, Tensor) else warped.numpy()
             elif isinstance(leaf, Tensor) and leaf.shape[:1] == (self._count,) and count > 1:
                 leaves[n] = torch.cat([images.voxels(leaf)] * count)

@@ -15,14 +15,15 @@ from tqdm.auto import tqdm
 
 from monai_geoaug import metatensor
 from monai_geoaug.augment.affine_ranges import AffineRanges, Range
-from monai_geoaug.augment.path import Draw, realise
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.sample import Item, Sample
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.inferers import scores, views
-from monai_geoaug.inferers.arguments import Arguments, Call, moved
+from monai_geoaug.inferers.arguments import Arguments, Call
 from monai_geoaug.inferers.fusion import Fusion, Rule
 from monai_geoaug.inferers.scores import Activation
-from monai_geoaug.kernels import Source, as_device
-from monai_geoaug.models.base import Location, check_draw_options
+from monai_geoaug.kernels import as_device
+from monai_geoaug.kernels.transfer import on_device
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.placement.tie import Tie
 
@@ -62,7 +63,7 @@ class _Fused(NamedTuple):
     kind: type
     totals: dict[Hashable, Tensor]
     fusions: dict[Hashable, list[Fusion]]
-    location: list[Location]
+    grids: list[Grid]
 
 
 class GeodesicTTAInferer(Inferer):
@@ -122,14 +123,14 @@ class GeodesicTTAInferer(Inferer):
             raise ValueError(f"fusion must be 'mean' or 'vote', not {fusion!r}.")
         _check_count("num_samples", num_samples, _MOST_SAMPLES)
         _check_count("views_per_batch", views_per_batch, _MOST_PER_BATCH)
-        check_draw_options(t_range, num_targets)
         self.model, self.activation, self.fusion = as_model(model), activation, fusion
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
         self.seed, self.num_targets = seed, num_targets or self.model.view_num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = as_device(device), progress
-        self._motion = AffineRanges(rotate_range, scale_range, translate_range)
+        affine = AffineRanges(rotate_range, scale_range, translate_range)
+        self.augmenter = Augmenter(model=self.model, t_range=t_range, num_targets=num_targets, affine=affine)
         self._padding = images.as_padding(padding_mode)
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any) -> Any:
@@ -155,11 +156,11 @@ class GeodesicTTAInferer(Inferer):
         def first_head(batch: Tensor, call: Call) -> Tensor:
             return next(iter(scores.heads(self.inferer(batch, network, *call[0], **call[1])).values()))
 
-        _, totals, fusions, location = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
+        _, totals, fusions, grids = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
         labels, uncertainty = (
             torch.stack([part(fusion) for fusion in fusions[None]]) for part in (Fusion.labels, Fusion.uncertainty)
         )
-        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for _, grid, _ in location]
+        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for grid in grids]
         volumes = torch.stack(
             [torch.stack(fusion.counts) * float(size) for fusion, size in zip(fusions[None], sizes, strict=True)]
         )
@@ -167,11 +168,11 @@ class GeodesicTTAInferer(Inferer):
             _described(totals[None], inputs), _described(labels, inputs), _described(uncertainty, inputs), volumes
         )
 
-    def _views(self, location: Location, rng: np.random.RandomState, count: int) -> list[Deformation]:
-        tie, grid, _ = location
+    def _views(self, sample: Sample, rng: np.random.RandomState, count: int) -> list[Deformation]:
+        tie = sample.location.tie
         paths = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
-        draws = (Draw(path, grid, self._motion.draw(rng, grid)) for path in paths)
-        return realise([views.shifted(draw, rng) for draw in draws], self.model.folds)
+        draws = [views.shifted(self.augmenter.draw(sample, rng, path=path), rng) for path in paths]
+        return [outcome.deformation for outcome in self.augmenter.integrate(draws, rng)]
 
     def _scores(self, run: Run, batch: Tensor, call: Call) -> tuple[type, dict[Hashable, Tensor]]:
         output = run(batch, call)
@@ -184,12 +185,15 @@ class GeodesicTTAInferer(Inferer):
     def _fuse(self, inputs: Tensor, run: Run, call: Call, tie: Ties, *, details: bool) -> _Fused:
         # Scans are placed where they are, since one in memory is recognised by its voxels on the host.
         scans = metatensor.split(inputs, "the input")
-        location = [
-            views.blind_placement(self.model, scan, own, self.device or scan.device)
+        samples = [
+            self.augmenter.locate(
+                {0: Item(scan)}, tie=own, register=True, blind=True, device=self.device or scan.device
+            )
             for scan, own in zip(scans, _one_each(tie, len(scans)), strict=True)
         ]
-        values, deforms = moved(images.voxels(inputs), self.device), any(self.t_range)
-        source = images.source_of(views.sharpened(values) if deforms else values, "bilinear", self._padding)
+        grids = [sample.location.grid for sample in samples]
+        values, deforms = on_device(images.voxels(inputs), self.device), any(self.t_range)
+        source = Item(views.sharpened(values) if deforms else values, "bilinear", self._padding)
         arguments = Arguments(call, values, self._padding, deforms)
         kind, heads = self._scores(run, values.clone(), arguments.unwarped())
         totals = {
@@ -210,25 +214,25 @@ class GeodesicTTAInferer(Inferer):
         ) as bar:
             for done in range(0, wanted, self.views_per_batch):
                 count = min(self.views_per_batch, wanted - done)
-                drawn = [self._views(place, rng, count) for place, rng in zip(location, rngs, strict=True)]
-                self._add_views(run, source, arguments, [place.grid for place in location], drawn, fusions)
+                drawn = [self._views(each, rng, count) for each, rng in zip(samples, rngs, strict=True)]
+                self._add_views(run, source, arguments, grids, drawn, fusions)
                 bar.update(count)
         for row in fusions.values():
             for fusion in row:
                 fusion.finish()
-        return _Fused(kind, totals, fusions, location)
+        return _Fused(kind, totals, fusions, grids)
 
     def _add_views(
         self,
         run: Run,
-        source: Source,
+        source: Item,
         arguments: Arguments,
         grids: Sequence[Grid],
         drawn: Sequence[Sequence[Deformation]],
         fusions: dict[Hashable, list[Fusion]],
     ) -> None:
         """Run one batch of views, given each scan's grid and deformations. Its scores are gone on return."""
-        warp = functools.partial(views.warped, grids=grids, drawn=drawn)
+        warp = functools.partial(views.warped, self.augmenter, grids, drawn)
         _, heads = self._scores(run, warp(source), arguments.for_views(len(drawn[0]), warp))
         for name, batch in heads.items():
             for at, values in enumerate(batch):

@@ -1,36 +1,26 @@
 """The views of one scan that test-time augmentation shows to a network."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.augment.path import Draw, GeodesicPath
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.integration import Draw
+from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.augment.sample import Item
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis, homogeneous
-from monai_geoaug.geometry.provenance import with_trusted_affine
-from monai_geoaug.geometry.resampling import Warp, resample
-from monai_geoaug.kernels import Accumulate, Source
+from monai_geoaug.kernels import Accumulate
 from monai_geoaug.models import Model
-from monai_geoaug.models.base import Location
 from monai_geoaug.placement.tie import Tie
 
 _CANDIDATES = 4
 _SHIFT_VOXELS = 2.0
 _SHIFT_SHARE = 1 / 16  # Of a side, so that a thin slab stays in view.
 _SHARPNESS = 0.05  # Only a part of the blur, since most networks have been trained on interpolated samples too.
-
-
-def blind_placement(model: Model, image: Tensor, tie: Tie | Tensor | None, device: torch.device) -> Location:
-    """Place a scan using nothing that came from its own labels or class, even if a given tie did."""
-    location = model.tie_and_place(image, device=device, blind=True) if tie is None else model.place(image, tie)
-    if not location.tie.labelled:
-        return location
-    located = with_trusted_affine(images.in_dims(images.voxels(image), location.grid), location.grid)
-    return location._replace(tie=replace(model.tie(located, device=device, blind=True), index=location.tie.index))
 
 
 def largest(
@@ -45,12 +35,12 @@ def largest(
 
 def shifted(draw: Draw, rng: np.random.RandomState) -> Draw:
     """A deformed view, moved by a voxel or two: a strided network's errors depend on where its strides fall."""
-    path, grid, motion = draw
+    _, path, grid, motion = draw
     if path.t == 0:
         return draw
     reach = np.minimum(_SHIFT_VOXELS, _SHIFT_SHARE * np.array(grid.shape))
     shift = homogeneous(np.eye(grid.dims), grid.voxel_to_world[:-1, :-1] @ rng.uniform(-reach, reach))
-    return Draw(path, grid, shift if motion is None else shift @ motion)
+    return draw._replace(motion=shift if motion is None else shift @ motion)
 
 
 def sharpened(batch: Tensor) -> Tensor:
@@ -58,13 +48,13 @@ def sharpened(batch: Tensor) -> Tensor:
     return images.sharpened(batch.flatten(0, 1), _SHARPNESS).view_as(batch)
 
 
-def warped(source: Source, grids: Sequence[Grid], drawn: Sequence[Sequence[Deformation]]) -> Tensor:
+def warped(augmenter: Augmenter, grids: Sequence[Grid], drawn: Sequence[Sequence[Deformation]], batch: Item) -> Tensor:
     """Each scan's first view, then each one's second, and so on, given a batch and each scan's deformations."""
     parts = [
-        resample([source], [[Warp(own.pull, grid, grid) for own, grid in zip(view, grids, strict=True)]])[0]
+        augmenter.apply({0: batch}, [augmenter.warps({0: grid}, own) for own, grid in zip(view, grids, strict=True)])[0]
         for view in zip(*drawn, strict=True)
     ]
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *source.values.shape[1:])
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def way_back(scores: Tensor, grid: Grid, deformation: Deformation) -> Accumulate:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 _DTYPES = {"f": torch.float32, "i": torch.int64, "b": torch.bool}
 
@@ -44,3 +45,16 @@ def send(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
         part.numpy()[...] = array
     # MPS might read the host's memory after it has been freed.
     return parts(staged.to(device, non_blocking=device.type != "mps"))
+
+
+def check_usable(device: torch.device | None) -> None:
+    if device is not None and device.type == "cuda" and get_worker_info() is not None and torch.cuda._is_in_bad_fork():
+        raise RuntimeError(
+            "CUDA cannot be used in a forked loader worker. Leave device= out and put RandGeodesicBatchd after the "
+            "loader, or use ThreadDataLoader(num_workers=0) or multiprocessing_context='spawn'."
+        )
+
+
+def on_device(values: Tensor, device: torch.device | None) -> Tensor:
+    check_usable(device)
+    return values if device is None else values.to(device, non_blocking=device.type != "cpu")

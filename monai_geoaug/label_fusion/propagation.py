@@ -6,7 +6,6 @@ import numbers
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.pair import check_same_dims, registering
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
+from monai_geoaug.version import VERSION
 
 SETTINGS = RegistrationSettings(regularity=10.0, window=1.2)
 """Looser than a fit's: these maps carry labels, and no shape is drawn from them."""
@@ -140,7 +140,7 @@ def propagate_labels(
         )
         inputs = [path for item in items for key in (image_key, label_key) for path in paths_in(item.get(key))]
         outputs = functools.cache(lambda: LabelFolder(folder, inputs))
-        recipe = cache_key(metadata.version("monai-geoaug"), multi_atlas, float(min_dice))
+        recipe = cache_key(VERSION, multi_atlas, float(min_dice))
 
         def read(index: int) -> tuple[RegistrationImage, Image]:
             image = load_image(items[index][image_key], cohort.name(index))

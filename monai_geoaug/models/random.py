@@ -14,7 +14,7 @@ from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.metric import metric_config, metric_from
 from monai_geoaug.geometry.provenance import grid_in, loaded_grid, went_through
 from monai_geoaug.io.storage import State
-from monai_geoaug.models.base import Model, loaded
+from monai_geoaug.models.base import Model
 from monai_geoaug.placement.tie import Tie
 
 _CELLS = 16  # Along the side of a cube as large as the scan.
@@ -83,15 +83,12 @@ class RandomGeodesics(Model):
     def from_state(cls, state: State) -> RandomGeodesics:
         return cls(magnitude=state.config["magnitude"], metric=metric_from(state.config["metric"]))
 
-    def look_up(self, image: Image, scan_id: Any = None) -> Tie:
+    def look_up(self, image: Image, scan_id: Any = None, *, sure: bool = False) -> Tie:
         view = _field_of_view(image, grid_in(image, None))
         return _tie(self.fingerprint, view.shape, view.voxel_to_world.tobytes())
 
-    def tie(
-        self, image: Any, *, scan_id: Any = None, group: Any = None, device: Any = None, blind: bool = False
-    ) -> Tie:
-        image = loaded(image)
-        return self.look_up(image).seen_as(image, grid_in(image, None))
+    def register(self, image: Image, *, group: Any = None, device: Any = None) -> Tie:
+        return self.look_up(image)
 
     def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         space, spread = _spectrum(tie.view.shape, tie.view.voxel_to_world.tobytes(), self.metric)

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,15 +13,19 @@ from torch import Tensor
 from monai_geoaug.atlas import pairwise
 from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
 from monai_geoaug.atlas.fitting import CohortFitter, cohort_of, fit_executor
+from monai_geoaug.atlas.recognition import row_in, row_of
+from monai_geoaug.augment.integration import Draw, integrate
 from monai_geoaug.augment.path import GeodesicPath
-from monai_geoaug.execution.executor import Executor, Tensors
+from monai_geoaug.augment.sample import Sample
+from monai_geoaug.execution.executor import Executor
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.geometry.provenance import LabelAffine, PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.io.listing.splits import Fold
+from monai_geoaug.io.scan import load_image
 from monai_geoaug.io.storage import State
-from monai_geoaug.models.base import loaded
 from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.placement.locate import locate
 from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.volume import RegistrationImage
@@ -128,7 +133,7 @@ class GeodesicSubspace(FittedModel):
 
     @property
     def strategy(self) -> Literal["atlas", "pairwise"]:
-        return "pairwise" if "pair_momenta" in self.fitted.scans else "atlas"
+        return "atlas" if self.fitted.scans.pair_momenta is None else "pairwise"
 
     @property
     def through_template(self) -> bool:
@@ -163,11 +168,12 @@ class GeodesicSubspace(FittedModel):
         """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre."""
         if self.strategy != "atlas":
             raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
-        image = loaded(image)
-        location, goal = self.tie_and_place(image), self.tie(target)
+        location, goal = locate(self, load_image(image, "the image"), register=True), self.tie(target)
         if goal.group != location.tie.group:
             raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
-        return self._realised(self._path_to(location.tie, goal.momenta[0], pose_log(goal), t), location)
+        path = self._path_to(location.tie, goal.momenta[0], pose_log(goal), t)
+        (outcome,) = integrate([Draw(Sample({}, {}, location), path, location.grid)])
+        return outcome.deformation.seen_from(location.frame)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         chosen = _pick(self.fitted.targets[tie.group], num_targets, rng, without=tie.index)
@@ -182,24 +188,20 @@ class GeodesicSubspace(FittedModel):
         )
         return GeodesicPath(tie, self.fitted.atlases[tie.group].space, None, momentum, log - pose_log(tie), t)
 
-    def _member_fields(self, row: Tensors) -> dict[str, Any]:
+    def _completed(self, tie: Tie, scan: Scan, image: RegistrationImage) -> Tie:
         if self.strategy == "atlas":
-            return super()._member_fields(row)
-        return {"momenta": row["pair_momenta"], "partners": row["pair_partners"]}
-
-    def _new_fields(self, scan: Scan, subject: RegistrationImage, group: int, found: Tensors) -> dict[str, Any]:
-        if self.strategy == "atlas":
-            return super()._new_fields(scan, subject, group, found)
+            return super()._completed(tie, scan, image)
         fit, cohort = self.fitted, self._references
-        rows = {} if cohort is None else {self.row_in(cohort, n): n for n in range(len(cohort))}
-        own = self.row_of(scan.source, scan.scan_id)
-        candidates = [row for row in fit.targets[group].tolist() if row in rows and row != own]
+        rows = {} if cohort is None else {row_in(self.fitted, cohort, n): n for n in range(len(cohort))}
+        own = row_of(fit, scan.source, scan.scan_id)
+        candidates = [row for row in fit.targets[tie.group].tolist() if row in rows and row != own]
         if cohort is None or not candidates:
             raise PlacementError(
                 f"To tie {scan.name}, a pairwise model must register it to some of the scans it was fitted on. Give "
                 "it those with model.with_references(train_files), or fit with strategy='atlas'."
             )
-        fitter, count = CohortFitter(cohort, fit.options, Executor(), subject.image.values.device), pairwise.slots(fit)
+        fitter, count = CohortFitter(cohort, fit.options, Executor(), image.image.values.device), pairwise.slots(fit)
         chosen = pairwise.choose(candidates, count, [fit.options.seed])
-        partners = ((fitter.subject(cohort[rows[row]]), fit.scans["poses"][row]) for row in chosen)
-        return pairwise.momenta_towards(fitter, fit.atlases[group], subject, found["poses"][0], partners, count)
+        partners = ((fitter.prepared(cohort[rows[row]]), fit.scans.poses[row]) for row in chosen)
+        found = pairwise.momenta_towards(fitter, fit.atlases[tie.group], image, torch.tensor(tie.pose), partners, count)
+        return replace(tie, momenta=found.momenta[0], partners=found.logs[0])

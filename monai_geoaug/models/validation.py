@@ -228,13 +228,13 @@ def check_state(kind: str, state: State) -> None:
 
 def _check_lattices(fit: FittedCohort) -> None:
     """A draw's lattice covers the scan in cells of the template's size, so the two must be in proportion."""
-    groups, poses, views = (fit.scans[name].numpy() for name in ("groups", "poses", "view_affines"))
+    groups, poses, views = fit.scans.groups.numpy(), fit.scans.poses.numpy(), fit.scans.view_affines.numpy()
     lattices = np.stack([atlas.space.lattice.voxel_to_world for atlas in fit.atlases])[groups]
     cell = np.linalg.norm((poses @ lattices)[:, :-1, :-1], axis=1).mean(1, keepdims=True)
-    cells = np.linalg.norm(views[:, :-1, :-1], axis=1) * fit.scans["view_shapes"].numpy() / cell
+    cells = np.linalg.norm(views[:, :-1, :-1], axis=1) * fit.scans.view_shapes.numpy() / cell
     odd = (np.maximum(cells, 1).prod(1) > _MOST_DRAWN_CELLS) | (np.minimum(cells, 1).prod(1) < 1 / _MOST_THINNESS)
     for row in np.flatnonzero(odd):
-        failed = fit.fault(groups[row], poses[row], float(fit.scans["scores"][row]))
+        failed = fit.fault(groups[row], poses[row], float(fit.scans.scores[row]))
         _require(failed, f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells")
 
 

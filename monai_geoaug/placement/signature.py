@@ -155,3 +155,6 @@ class DeviceChecks:
 
 def _recorded_event(device: torch.device) -> torch.Event:
     return torch.accelerator.current_stream(device).record_event()
+
+
+CHECKS = DeviceChecks()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid, affine
 from monai_geoaug.geometry.grid import homogeneous
-from monai_geoaug.geometry.images import Image
-from monai_geoaug.placement.signature import signature_of
 
 _PARTS = 7
 _MOST_AXES = 5
@@ -20,8 +18,7 @@ _FIELDS = 9
 _HEADER = _FIELDS + _PARTS * (_MOST_AXES + 1)
 
 
-def _nothing() -> Tensor:
-    return torch.zeros(0, dtype=torch.float32)
+NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,14 +42,14 @@ class Tie:
     model: str
     view: Grid
     pose: np.ndarray
-    signature: Tensor = field(default_factory=_nothing)
+    signature: Tensor = NOTHING
     group: int = 0
     index: int = -1
     score: float = 1.0
     labelled: bool = False
-    momenta: Tensor = field(default_factory=_nothing)
-    partners: Tensor = field(default_factory=_nothing)
-    maps: Tensor = field(default_factory=_nothing)
+    momenta: Tensor = NOTHING
+    partners: Tensor = NOTHING
+    maps: Tensor = NOTHING
 
     def to_tensor(self) -> Tensor:
         """The tie as one flat float32 tensor, of the same length for every scan of a model."""
@@ -81,10 +78,6 @@ class Tie:
         tie = cls(**opening, signature=signature, momenta=momenta, partners=partners, maps=maps)
         tie.__dict__["derived"] = derived
         return tie
-
-    def seen_as(self, image: Image, grid: Grid) -> Tie:
-        """This tie, with the grid and the signature that its scan has in this image of it."""
-        return replace(self, view=grid, signature=signature_of(image, grid))
 
     @functools.cached_property
     def derived(self) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def template_cases(model: Model) -> list[Case]:
     """Each template as a scan. It lies at the origin of its own shape space, so it needs no registration."""
     if not (isinstance(model, FittedModel) and model.through_template):
         raise ValueError("This model deforms no template of its own. Name the scans to show it on.")
-    cases, in_memory = [], model.fitted.scans["in_memory"].any()
+    cases, in_memory = [], model.fitted.scans.in_memory.any()
     # Files without an affine are nearly always pictures.
     layout: Layout = "world" if model.fitted.in_mm else "array" if in_memory else "picture"
     for group, (name, atlas) in enumerate(zip(model.fitted.groups, model.fitted.atlases, strict=True)):

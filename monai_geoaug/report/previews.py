@@ -1,7 +1,8 @@
 """A picture of what a model does to scans."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.sample import Item, Sample, as_batch
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.models import Model
-from monai_geoaug.models.base import check_draw_options
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.placement.locate import Location
 from monai_geoaug.report.cases import Case, listed, read_case, template_cases
 from monai_geoaug.report.planes import plane_through
-from monai_geoaug.report.slices import Shown, deformed, original, strip
+from monai_geoaug.report.slices import Shown, original, strip
 lazy from monai_geoaug.report import sheet
 
 _SAMPLES, _STEPS = 5, 7
@@ -71,8 +74,6 @@ def preview(
         preview(model, train_files)
     """
 
-    check_draw_options(t_range, num_targets)
-    check_label_affine(label_affine)
     count = (_STEPS if sweep else _SAMPLES) if num_samples is None else num_samples
     if not all(isinstance(number, Integral) and number >= 1 for number in (num_scans, count)):
         raise ValueError(f"num_scans and num_samples must be whole numbers, at least 1, not {num_scans} and {count}.")
@@ -83,6 +84,7 @@ def preview(
     if path is not None:
         sheet.format_of(path)
     model, rng = as_model(model), np.random.RandomState(seed)
+    Augmenter(model=model, t_range=t_range, num_targets=num_targets, label_affine=label_affine)
     if channel is None and data is not None and isinstance(model, FittedModel):
         channel = model.fitted.options.channel
     entries = [] if data is None else listed(data, model)
@@ -149,7 +151,12 @@ def swept(
 
 
 def _at(model: Model, case: Case, rng: np.random.RandomState, t: float, num_targets: int | None) -> Shown:
-    before = model.folds.shortened
-    deformation = model.sample(case.image, rng, tie=case.tie, t_range=(t, t), num_targets=num_targets)
-    note = ", shortened" if model.folds.shortened > before else ""
-    return deformed(f"t = {t:.2f}{note}".replace("-", "\N{MINUS SIGN}"), case.scan, deformation)
+    augmenter, scan = Augmenter(model=model, t_range=(t, t), num_targets=num_targets), case.scan
+    items: dict[Hashable, Item] = {"image": Item(scan.image)}
+    items |= {} if scan.label is None else {"label": Item(scan.label[None], "label")}
+    grids = dict(zip(items, (scan.grid, scan.label_grid or scan.grid), strict=False))
+    (outcome,) = augmenter.integrate([augmenter.draw(Sample(items, grids, Location(case.tie, scan.grid)), rng)], rng)
+    warped = augmenter.apply(as_batch(items), [augmenter.warps(grids, outcome.deformation)])
+    label = warped["label"][0, 0] if "label" in warped else None
+    caption = f"t = {t:.2f}{', shortened' * outcome.shortened}".replace("-", "\N{MINUS SIGN}")
+    return Shown(caption, replace(scan, image=warped["image"][0], label=label), outcome.deformation)

@@ -1,18 +1,16 @@
 """What a picture shows of scans and their deformations, as plain arrays."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry import Deformation, Grid
 from monai_geoaug.geometry.filters import gaussian_windows
 from monai_geoaug.io import Scan
-from monai_geoaug.kernels import Source
 from monai_geoaug.registration.volume import Volume
 from monai_geoaug.report.planes import Plane
 
@@ -57,16 +55,6 @@ class Strip(NamedTuple):
 
 def original(scan: Scan) -> Shown:
     return Shown("original", scan, Deformation.affine(scan.grid))
-
-
-def deformed(caption: str, scan: Scan, deformation: Deformation) -> Shown:
-    """The scan resampled on its own voxels, so that the picture shows what a network would get."""
-
-    def warped(source: Source, grid: Grid) -> Tensor:
-        return kernels.warp(deformation.voxel_map(grid, grid), grid.shape, [source])[0]
-
-    label = None if scan.label is None else warped(Source(scan.label[None], "label"), scan.label_grid or scan.grid)[0]
-    return Shown(caption, replace(scan, image=warped(Source(scan.image), scan.grid), label=label), deformation)
 
 
 def strip(

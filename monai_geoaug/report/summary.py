@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from monai_geoaug.atlas.cohort import FittedCohort
-from monai_geoaug.augment.path import Draw, FoldCount, realise
+from monai_geoaug.atlas.recognition import row_in
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.integration import integrate
+from monai_geoaug.augment.sample import Sample
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Cohort
 from monai_geoaug.models import GeodesicSubspace, Model, RandomGeodesics, ShapeStatistics
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.models.mgaug import MGAug
+from monai_geoaug.placement.locate import Location
 from monai_geoaug.placement.tie import Tie
 from monai_geoaug.report.cases import listed, template_cases
 
@@ -76,7 +80,7 @@ def _facts(model: Model) -> Rows:
         yield "Cohort", f"{model.cohort_size} scans, none of which is held"
         yield "Components", str(model.components)
     else:
-        labelled, targets = (int(fit.scans[name].sum()) for name in ("has_labels", "targets"))
+        labelled, targets = int(fit.scans.has_labels.sum()), int(fit.scans.targets.sum())
         yield "Cohort", f"{len(model)} scans, {labelled} labelled, {targets} used as targets"
     if model.class_key:
         yield "Classes", ", ".join(map(str, fit.groups))
@@ -94,20 +98,19 @@ def _facts(model: Model) -> Rows:
 
 def _displacements(model: FittedModel) -> Rows:
     """Measure seeded draws for the model's own scans, or for its templates if it holds none."""
-    fit, rng, folds = model.fitted, np.random.RandomState(0), FoldCount(warned={"shortened"})
+    fit, rng, augmenter = model.fitted, np.random.RandomState(0), Augmenter(model=model)
     if len(model):
         ties = [model.member(n) for n in rng.permutation(np.concatenate(fit.targets))[:_DRAWS].tolist()]
     else:
         ties = [case.tie for case in template_cases(model)]
-    lengths, growths = [], []
-    for n in range(_DRAWS):
-        tie = ties[n % len(ties)]
-        (deformation,) = realise([Draw(model.draw(tie, rng), tie.view)], folds)
-        measured = deformation.onto(_anatomy(fit, tie))
-        lengths.append(measured.displacement().norm(dim=0).numpy())
-        growths.append(1 / measured.jacobian_determinant().numpy())
+    ties = [ties[n % len(ties)] for n in range(_DRAWS)]
+    outcomes = integrate([augmenter.draw(Sample({}, {}, Location(tie, tie.view)), rng) for tie in ties])
+    measured = [outcome.deformation.onto(_anatomy(fit, tie)) for outcome, tie in zip(outcomes, ties, strict=True)]
+    lengths = [deformation.displacement().norm(dim=0).numpy() for deformation in measured]
+    growths = [1 / deformation.jacobian_determinant().numpy() for deformation in measured]
+    shortened = sum(outcome.shortened for outcome in outcomes)
     mean, high, most = np.mean(lengths), np.quantile(lengths, 0.95), np.max(lengths)
-    yield "Draws", f"{_DRAWS} at the default t, of which {folds.shortened} had to be shortened so as not to fold"
+    yield "Draws", f"{_DRAWS} at the default t, of which {shortened} had to be shortened so as not to fold"
     yield "Displacement", f"mean {mean:.1f}, 95th percentile {high:.1f}, largest {most:.1f} {_unit(fit)}"
     yield (
         "Volume change" if model.dims == 3 else "Area change",
@@ -125,10 +128,10 @@ def _scans(model: FittedModel, data: Any) -> str:
     names, strangers = ({}, []) if data is None else _names(model, data)
     columns = {
         "scan": [str(row) for row in range(len(model))],
-        "score": [f"{score:.2f}" for score in fit.scans["scores"].tolist()],
+        "score": [f"{score:.2f}" for score in fit.scans.scores.tolist()],
         f"shape ({_unit(fit)})": [f"{_distance(fit, row):.1f}" for row in range(len(model))],
-        "size": [f"x{abs(np.linalg.det(pose)) ** (1 / model.dims):.2f}" for pose in fit.scans["poses"].numpy()],
-        "class": [fit.groups[group] or "" for group in fit.scans["groups"].tolist()],
+        "size": [f"x{abs(np.linalg.det(pose)) ** (1 / model.dims):.2f}" for pose in fit.scans.poses.numpy()],
+        "class": [fit.groups[group] or "" for group in fit.scans.groups.tolist()],
         "flag": ["OUTLIER" if row in outliers else "" for row in range(len(model))],
         "file": [names.get(row, "") for row in range(len(model))],
     }
@@ -148,15 +151,15 @@ def _scans(model: FittedModel, data: Any) -> str:
 
 def _distance(fit: FittedCohort, row: int) -> float:
     """The mean length of the initial velocity, which a geodesic follows for unit time."""
-    space = fit.atlases[int(fit.scans["groups"][row])].space
-    return float(space.velocity(fit.scans["momenta"][row : row + 1]).norm(dim=1).mean()) * space.size
+    space = fit.atlases[int(fit.scans.groups[row])].space
+    return float(space.velocity(fit.scans.momenta[row : row + 1]).norm(dim=1).mean()) * space.size
 
 
 def _names(model: FittedModel, data: Any) -> tuple[dict[int, str], list[str]]:
     """The name of each row that is among ``data``, and the names that have no row."""
     entries = [{"image": entry["image"], "id": entry["id"]} for entry in listed(data, model)]
     cohort = Cohort(entries, id_key="id" if all(entry["id"] is not None for entry in entries) else None)
-    found = [(model.row_in(cohort, n), cohort.name(n)) for n in range(len(cohort))]
+    found = [(row_in(model.fitted, cohort, n), cohort.name(n)) for n in range(len(cohort))]
     return {row: name for row, name in found if row is not None}, [name for row, name in found if row is None]
 
 

@@ -10,12 +10,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
+from monai_geoaug.atlas.recognition import row_in
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.filters import gaussian_windows, linear_windows
 from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.kernels import Source
 from monai_geoaug.models.fitted import FittedModel
+from monai_geoaug.placement.locate import locate
 from monai_geoaug.placement.tie import Tie
 
 _WINDOW = 1.5  # The sigma of a comparison, in the template's voxels.
@@ -61,7 +63,7 @@ def _source(model: FittedModel, scan: Scan, row: int | None, device: torch.devic
     tie = model.tie(scan.source, device=device) if row is None else model.member(row)
     if row is not None and row in model.fitted.outliers(tie.group):
         raise PlacementError("It matched the template far worse than the other scans of the fit.")
-    grid = model.place(scan.source, tie, trust_affine=True).grid
+    grid = locate(model, scan.source, tie=tie).grid
     return AppearanceSource(scan.name, scan.image, grid, tie.group, tie.pose, tie.maps[0])
 
 
@@ -72,7 +74,7 @@ def appearance_sources(
     sources, faults = [], []
     for n, scan in enumerate(tqdm(cohort, "Unlabelled scans", unit="scan", delay=_QUIET_SECONDS, disable=not progress)):
         try:
-            sources.append(_source(model, scan, model.row_in(cohort, n), device))
+            sources.append(_source(model, scan, row_in(model.fitted, cohort, n), device))
         except PlacementError as error:
             faults.append(f"{scan.name}: {error}")
     if not sources:

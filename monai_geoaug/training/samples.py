@@ -7,12 +7,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from monai_geoaug.execution.executor import Tensors, concatenate
+from monai_geoaug.atlas.recognition import row_in
+from monai_geoaug.execution.tables import concatenate
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
-from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.model import MGAug
+from monai_geoaug.placement.locate import locate
 from monai_geoaug.placement.tie import Tie
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import Volume
@@ -50,17 +52,17 @@ def _tied(model: MGAug, scan: Scan, row: int | None) -> tuple[Tie | None, Grid]:
         if row is None:
             raise
         return None, scan.grid
-    return tie, model.place(scan.source, tie, trust_affine=True).grid
+    return tie, locate(model, scan.source, tie=tie).grid
 
 
 def samples_of(
     model: MGAug, cohort: Cohort, task: Task, likelihoods: Sequence[Likelihood]
-) -> tuple[list[TrainingSample], dict[int, Tensors]]:
+) -> tuple[list[TrainingSample], dict[int, Observations]]:
     """The labelled samples, and for each template the observations of all its scans."""
     options, samples, failed = model.fitted.options, [], []
-    observed: dict[int, list[Tensors]] = {}
+    observed: dict[int, list[Observations]] = {}
     for n, scan in enumerate(cohort):
-        tie, grid = _tied(model, scan, model.row_in(cohort, n))
+        tie, grid = _tied(model, scan, row_in(model.fitted, cohort, n))
         if (answer := _answer(scan, task)) is not None:
             samples.append(TrainingSample(scan.image, answer, grid, tie))
         if tie is None:

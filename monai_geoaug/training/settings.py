@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from monai_geoaug.augment.affine_ranges import AffineRanges, Range
-from monai_geoaug.augment.detail import check_detail
-from monai_geoaug.models.base import check_draw_options
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.models import Model, RandomGeodesics
 from monai_geoaug.models.mgaug.settings import MOST_STEPS, check_numbers
 
 _PADDINGS = "border", "zeros", "reflection"
@@ -47,9 +47,7 @@ class JointSettings:
     def __post_init__(self) -> None:
         counts = {"batch_size": (1, 2**16), "network_steps": (1, MOST_STEPS), "augmenter_steps": (0, MOST_STEPS)}
         check_numbers(self, counts=counts, positive=("learning_rate", "task_weight"))
-        check_draw_options(self.t_range, None)
-        check_detail(self.detail)
-        self.motion()
+        self.augmenter(RandomGeodesics())
         if not (len(self.spread) == 2 and 0 < self.spread[0] <= 1 <= self.spread[1]):
             raise ValueError(f"spread must be a (least, most) pair with 0 < least <= 1 <= most, not {self.spread!r}.")
         if not 0 <= self.prob <= 1:
@@ -57,5 +55,6 @@ class JointSettings:
         if self.padding_mode not in _PADDINGS:
             raise ValueError(f"padding_mode must be one of {_PADDINGS}, not {self.padding_mode!r}.")
 
-    def motion(self) -> AffineRanges:
-        return AffineRanges(self.rotate_range, self.scale_range, self.translate_range)
+    def augmenter(self, model: Model) -> Augmenter:
+        affine = AffineRanges(self.rotate_range, self.scale_range, self.translate_range)
+        return Augmenter(model=model, t_range=self.t_range, affine=affine, detail=self.detail, sharpen=self.sharpen)

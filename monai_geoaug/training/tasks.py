@@ -2,16 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from monai.losses import DiceCELoss
+from monai.networks.utils import one_hot
 from torch import Tensor
 from torch.nn import functional
-
-
-def one_hot(labels: Tensor, logits: Tensor) -> Tensor:
-    """(batch, 1, *spatial) labels with a channel for each of the network's."""
-    classes = torch.arange(logits.shape[1], device=labels.device).view(-1, *(1,) * (labels.ndim - 2))
-    return (labels == classes).float()
 
 
 def check_outputs(logits: Tensor, highest_class: int) -> None:
@@ -24,7 +18,7 @@ def check_outputs(logits: Tensor, highest_class: int) -> None:
 
 def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
     """Through probabilities: given indices, torch uses NLLLoss, which its deterministic mode forbids on CUDA."""
-    return functional.cross_entropy(logits, one_hot(classes[:, None], logits))
+    return functional.cross_entropy(logits, one_hot(classes[:, None], logits.shape[1]))
 
 
 LOSSES: frozendict[str, Callable[[Tensor, Tensor], Tensor]] = frozendict(

@@ -1,22 +1,22 @@
 """The augmenter's side of joint learning."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.augment.detail import with_detail
-from monai_geoaug.augment.path import Draw, realise
-from monai_geoaug.execution.executor import Tensors
-from monai_geoaug.geometry import Deformation, images
-from monai_geoaug.geometry.resampling import Warp, resample
-from monai_geoaug.kernels import Source
+from monai_geoaug.augment.integration import Draw
+from monai_geoaug.augment.sample import Item, Sample
+from monai_geoaug.execution.tables import rows_of
+from monai_geoaug.geometry import images
 from monai_geoaug.models.mgaug.elbo import Loss
-from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.model import MGAug
 from monai_geoaug.models.mgaug.shapes import displacement_scales
-from monai_geoaug.models.mgaug.training import adam, rows_of
+from monai_geoaug.models.mgaug.training import adam
+from monai_geoaug.placement.locate import Location
+from monai_geoaug.placement.tie import Tie
 from monai_geoaug.training.samples import TrainingSample
 from monai_geoaug.training.settings import JointSettings
 from monai_geoaug.training.warping import applied_voxels, shown_voxels
@@ -28,10 +28,14 @@ class TrainableModel:
     """A trainable copy of a model. It learns on the host, whatever device its images are on."""
 
     def __init__(
-        self, model: MGAug, scans: Mapping[int, Tensors], likelihoods: Sequence[Likelihood], settings: JointSettings
+        self,
+        model: MGAug,
+        scans: Mapping[int, Observations],
+        likelihoods: Sequence[Likelihood],
+        settings: JointSettings,
     ) -> None:
         self.model = model.with_networks([network.copy(trainable=True) for network in model.networks])
-        self.scans, self.settings, self.motion = scans, settings, settings.motion()
+        self.scans, self.settings, self.augmenter = scans, settings, settings.augmenter(self.model)
         self.t_range = model.t_range if settings.t_range is None else settings.t_range
         self.parameters = [parameter for network in self.model.networks for parameter in network.parameters()]
         self.optimiser = adam(self.parameters, settings.learning_rate)
@@ -52,17 +56,15 @@ class TrainableModel:
             targets, draws = self.model.draw_shapes([ties[n] for n in members], rng), []
             for n, target in zip(members, targets.detach(), strict=True):
                 path = self.model.path_to(ties[n], target, rng.uniform(self.t_range[0], self.t_range[1]))
-                draws.append(Draw(path, samples[n].grid, self.motion.draw(rng, samples[n].grid)))
+                draws.append(self.augmenter.draw(self._sample(samples[n], ties[n]), rng, path=path))
             yield members, draws, targets
 
-    def _realised(
-        self, samples: Sequence[TrainingSample], draws: Sequence[Draw], rng: np.random.RandomState
-    ) -> list[Deformation]:
-        folds, detail = self.model.folds, self.settings.detail
-        return [
-            with_detail(deformation, draw, sample.image, sample.grid, detail, rng, folds) if detail else deformation
-            for sample, draw, deformation in zip(samples, draws, realise(draws, folds), strict=True)
-        ]
+    def _sample(self, sample: TrainingSample, tie: Tie) -> Sample:
+        padding = images.as_padding(self.settings.padding_mode)
+        items: dict[Hashable, Item] = {"image": Item(sample.image, "bilinear", padding)}
+        if sample.answer.ndim:
+            items["answer"] = Item(sample.answer, "label", padding)
+        return Sample(items, dict.fromkeys(items, sample.grid), Location(tie, sample.grid))
 
     @torch.no_grad()
     def deformed(
@@ -73,21 +75,9 @@ class TrainableModel:
             TrainingSample(image.to(device), answer.to(device), grid, tie) for image, answer, grid, tie in samples
         ]
         chosen = np.flatnonzero(rng.random_sample(len(samples)) < self.settings.prob).tolist()
-        padding = images.as_padding(self.settings.padding_mode)
-        for members, draws, _ in self._draws(samples, chosen, rng):
-            drawn = self._realised([samples[n] for n in members], draws, rng)
-            for n, deformation in zip(members, drawn, strict=True):
-                image, answer, grid, tie = results[n]
-                sources = [
-                    images.source_of(
-                        image[None], "bilinear", padding, self.settings.sharpen * images.INTERPOLATION_BLUR
-                    )
-                ]
-                sources += [Source(answer[None], "label", padding)] * bool(answer.ndim)
-                image, *label = (
-                    out[0] for out in resample(sources, [[Warp(deformation.pull, grid, grid)]] * len(sources))
-                )
-                results[n] = TrainingSample(image, label[0] if label else answer, grid, tie)
+        for members, draws, _ in self._draws(results, chosen, rng):
+            for n, warped in zip(members, self.augmenter([draw.sample for draw in draws], rng, draws), strict=True):
+                results[n] = results[n]._replace(image=warped["image"], answer=warped.get("answer", results[n].answer))
         return results
 
     def step(
@@ -102,7 +92,7 @@ class TrainableModel:
             ordered += [samples[n] for n in members]
             smooth = shown_voxels(draws, targets)
             # The task sees the fold-free map that training would, with the gradient of the unguarded one.
-            exact = applied_voxels(self._realised([samples[n] for n in members], draws, rng))
+            exact = applied_voxels([outcome.deformation for outcome in self.augmenter.integrate(draws, rng)])
             voxels.append(exact + (smooth - smooth.detach()))
             bounds.append(self._bound(draws[0].path.tie.group, rng) * len(members) / len(samples))
         weight = self.settings.task_weight * (-1 if self.settings.adversarial else 1)
@@ -114,9 +104,9 @@ class TrainableModel:
 
     def _bound(self, group: int, rng: np.random.RandomState) -> Tensor:
         loss, scans = self.losses[group], self.scans[group]
-        rows = rng.permutation(len(scans["shapes"]))[: self.model.recipe.training.batch_size]
+        rows = rng.permutation(len(scans.shapes))[: self.model.recipe.training.batch_size]
         normal = torch.from_numpy(rng.standard_normal((len(rows), loss.normals))).float()
-        return loss(rows_of(scans, rows, normal), normal).mean()
+        return loss(rows_of(scans, rows), normal).mean()
 
     @torch.no_grad()
     def guard(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.networks.utils import one_hot
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -19,7 +20,7 @@ from monai_geoaug.models.mgaug.shapes import read
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.training.samples import Task, TrainingSample, samples_of
 from monai_geoaug.training.settings import JointSettings
-from monai_geoaug.training.tasks import LOSSES, check_outputs, one_hot
+from monai_geoaug.training.tasks import LOSSES, check_outputs
 from monai_geoaug.training.trainable_model import TrainableModel
 
 _VOXELS_AHEAD = 1 << 19  # Small images are deformed for several steps at once, which shares the cost of shooting.
@@ -80,7 +81,7 @@ def train_jointly(
     with registering():
         likelihoods = [Likelihood(atlas) for atlas in model.fitted.atlases]
         samples, scans = samples_of(model, cohort, task, likelihoods)
-        augmenter = TrainableModel(model, scans, likelihoods, settings)
+        trainable = TrainableModel(model, scans, likelihoods, settings)
     highest, tied = max(int(sample.answer.max()) for sample in samples), [sample for sample in samples if sample.tie]
     rng, device = np.random.RandomState(seed), next(network.parameters()).device
     stream, size = _epochs(samples, rng), settings.batch_size
@@ -93,12 +94,12 @@ def train_jointly(
         answers = torch.stack([sample.answer for sample in batch]).to(device)
         check_outputs(logits, highest)
         # Labels move with their image, or the gradient would be that of sliding one over the other.
-        return criterion(logits, shown(one_hot(answers, logits)) if task == "segmentation" else answers.long())
+        return criterion(logits, shown(one_hot(answers, logits.shape[1])) if task == "segmentation" else answers.long())
 
     def batches(count: int) -> Iterator[list[TrainingSample]]:
         ahead = max(_VOXELS_AHEAD // (size * samples[0].image.numel()), 1)
         for first in range(0, count, ahead):
-            drawn = augmenter.deformed(list(itertools.islice(stream, size * min(ahead, count - first))), rng, device)
+            drawn = trainable.deformed(list(itertools.islice(stream, size * min(ahead, count - first))), rng, device)
             yield from (drawn[at : at + size] for at in range(0, len(drawn), size))
 
     with torch.enable_grad(), tqdm(desc="Training", total=steps, unit="step", disable=not progress) as bar:
@@ -106,8 +107,8 @@ def train_jointly(
             if done and settings.augmenter_steps:
                 network.eval()  # Its running statistics are no business of the augmenter's.
                 for _ in range(settings.augmenter_steps):
-                    augmenter.step([tied[n] for n in rng.randint(len(tied), size=size)], task_loss, rng)
-                augmenter.guard()
+                    trainable.step([tied[n] for n in rng.randint(len(tied), size=size)], task_loss, rng)
+                trainable.guard()
             network.train()
             for batch in batches(min(settings.network_steps, steps - done)):
                 optimizer.zero_grad()
@@ -118,4 +119,4 @@ def train_jointly(
                     scheduler.step()
                 bar.update()
             bar.set_postfix(loss=f"{value.item():.3f}")
-    return augmenter.frozen()
+    return trainable.frozen()

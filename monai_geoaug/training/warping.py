@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
-from monai_geoaug.augment.path import Draw
+from monai_geoaug.augment.integration import Draw
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.geometry.grid import homogeneous, transform_points
 from monai_geoaug.models.mgaug.model import shape_of
@@ -18,14 +18,14 @@ def shown_voxels(draws: Sequence[Draw], targets: Tensor) -> Tensor:
     """For paths through one template, the input voxel that each output voxel shows: (batch, dims, *spatial).
 
     It is differentiable in the paths' (batch, length) ``targets``, and lacks the guards against folds and extreme
-    stretches that ``realise`` has.
+    stretches that ``integrate`` has.
     """
     space, ties = draws[0].path.space, [draw.path.tie for draw in draws]
     own = torch.cat([shape_of(tie) for tie in ties])
     t = kernels.upload(np.array([[draw.path.t] for draw in draws]), own)
     momenta, logs = unpacked(space, own + t * (targets - own))
     to_offsets, to_voxels = [], []
-    for (_, grid, motion), tie in zip(draws, ties, strict=True):
+    for (_, _, grid, motion), tie in zip(draws, ties, strict=True):
         from_centre = homogeneous(np.eye(grid.dims), -transform_points(tie.pose, space.lattice.centre))
         unmoved = grid.voxel_to_world if motion is None else np.linalg.solve(motion, grid.voxel_to_world)
         to_offsets.append((from_centre @ unmoved)[:-1])

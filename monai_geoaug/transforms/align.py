@@ -10,9 +10,11 @@ from monai.transforms import MapTransform
 
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, check_label_affine, grid_in
+from monai_geoaug.kernels.transfer import as_device, check_usable
 from monai_geoaug.metatensor import as_output, prepare_image
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY, as_device, check_usable
+from monai_geoaug.placement.locate import locate
+from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY
 
 
 class GeodesicAlignd(MapTransform):
@@ -59,17 +61,12 @@ class GeodesicAlignd(MapTransform):
             return result
         check_usable(self.device)
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
-        location = self.model.tie_and_place(
-            image, scan_id=data.get(self.id_key), group=data.get(self.class_key), device=self.device
-        )
-        result[self.tie_key] = location.tie.to_tensor()
+        scan_id, group = data.get(self.id_key), data.get(self.class_key)
+        location = locate(self.model, image, scan_id=scan_id, group=group, register=True, device=self.device)
+        result[self.tie_key] = location.signed_tie().to_tensor()
         for key, given in present.items():
             result[key] = as_output(images.voxels(given), given)
-            grid = (
-                location.grid
-                if given is image
-                else location.grid_of(given, image, key, key in LABEL_KEYS, self.label_affine)
-            )
+            grid = location.grid_of(given, key, is_label=key in LABEL_KEYS, label_affine=self.label_affine)
             if isinstance(result[key], MetaTensor) and grid_in(given, grid.dims).matches(grid):
                 result[key].meta[TRUSTED] = True
         return result

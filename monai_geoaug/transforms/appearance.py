@@ -67,7 +67,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
             )
         if not 0 <= appearance_prob <= 1:
             raise ValueError(f"appearance_prob must be from 0 to 1, not {appearance_prob}.")
-        bilinear = [key for key, reading in self._readings.items() if reading.mode == "bilinear"]
+        bilinear = [key for key, (mode, _) in self._interpolations.items() if mode == "bilinear"]
         self.image_key = next(iter(bilinear), None) if image_key is None else image_key
         if self.image_key not in bilinear:
             raise ValueError(f"image_key must be one of keys whose mode is 'bilinear', {bilinear}, not {image_key!r}.")
@@ -83,16 +83,16 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         rng, key = self._generator(), self.image_key
-        (draw,) = self._each([data], rng)
-        (result,), _ = self._applied([draw], self._readings)
-        if draw.deformation and draw.location and key in result:
-            tie, onto = draw.location.tie, draw.ontos[key]
+        (plan,) = self._planned([data], rng)
+        (result,), _ = self._applied([plan])
+        if plan.deformation and plan.location and key in result:
+            tie, onto = plan.location.tie, plan.warps[key].onto
             sources = np.flatnonzero(self._sources.groups == tie.group)
             if len(sources) and rng.random_sample() < self.appearance_prob:
                 source, values = self._sources[sources[rng.randint(len(sources))]], images.voxels(result[key])
-                how = {"mask": self.mask, "rescale": self.rescale, "sharpen": self.sharpen}
+                how = {"mask": self.mask, "rescale": self.rescale, "sharpen": self.augmenter.sharpen}
                 lent = transfer_appearance(
-                    self._fitted, source, tie, draw.deformation, images.in_dims(values, onto), onto, **how
+                    self._fitted, source, tie, plan.deformation, images.in_dims(values, onto), onto, **how
                 )
                 values.copy_(lent.view(values.shape))
         return {**data, **result}

@@ -7,6 +7,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug import metatensor
+from monai_geoaug.augment.sample import Item
 from monai_geoaug.geometry import images
 from monai_geoaug.transforms import records
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
@@ -26,7 +27,7 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
             batch = augment(batch)
     """
 
-    def _items(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
+    def _rows(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:
         given = self._given(data)
         for key, batch in given.items():
             if _is_one_volume(batch):
@@ -52,14 +53,15 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
         return {key: images.voxels(batch) for key, batch in self._given(data).items()}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        draws = self._each(self._items(data), self._generator())
-        return _collated(data, *self._applied(draws, self._readings, self._voxels(data))) if draws else dict(data)
+        plans = self._planned(self._rows(data), self._generator())
+        batch = {key: Item(values, *self._interpolations[key]) for key, values in self._voxels(data).items()}
+        return _collated(data, *self._applied(plans, batch)) if plans else dict(data)
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         """Invert a batch, or one item of it as ``decollate_batch`` gives it."""
         if not any(getattr(image, "is_batch", False) for image in self._given(data).values()):
             return super().inverse(data)
-        items = [self._given(item) for item in self._items(data)]
+        items = [self._given(item) for item in self._rows(data)]
         return _collated(data, *records.undo(items, self._voxels(data), self, self.model.fingerprint))
 
 

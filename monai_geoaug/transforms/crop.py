@@ -14,14 +14,15 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.augment import centres
-from monai_geoaug.augment.path import realise
+from monai_geoaug.augment.sample import Sample
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import transform_points
+from monai_geoaug.geometry.resampling import Warp
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels import Padding
 from monai_geoaug.metatensor import prepare_image
 from monai_geoaug.models.loading import ModelLike
-from monai_geoaug.transforms.base import Draw, Sample
+from monai_geoaug.transforms.base import Plan
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
 
 _MOST_PATCHES = 65_536
@@ -87,34 +88,27 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         rest = {key: value for key, value in data.items() if key not in self.index_keys}
         if not self._given(data):
             return [dict(rest) for _ in range(self.num_samples)]
-        rng, sample = self._generator(), self._sample_of(data)
-        points, grid = self._centres(data, sample, rng)
-        draws = [self._request(sample, rng) if rng.random_sample() < self.prob else None for _ in points]
-        drawn = iter(realise([draw for draw in draws if draw], self.model.folds))
-        deformations = [
-            self._detailed(sample, self._readings, draw, next(drawn), rng)
-            if draw
-            else Deformation.affine(sample.location.grid)
-            for draw in draws
-        ]
-        draws = [self._patch(sample, *each, grid) for each in zip(deformations, points, strict=True)]
-        patches = self._applied(draws, self._readings)[0]
+        rng, sample, augmenter = self._generator(), self._located(data, self._items(data)), self.augmenter
+        (points, grid), whole = self._centres(data, sample, rng), sample.location.grid
+        draws = [rng.random_sample() < self.prob and augmenter.draw(sample, rng, onto=whole) for _ in points]
+        outcomes = iter(augmenter.integrate([draw for draw in draws if draw], rng))
+        deformations = [next(outcomes).deformation if draw else Deformation.affine(whole) for draw in draws]
+        patches, _ = self._applied(
+            [self._patch(sample, *each, grid) for each in zip(deformations, points, strict=True)]
+        )
         for index, patch in enumerate(patches):
             for image in patch.values():
                 if isinstance(image, MetaTensor):
                     image.meta[ImageMetaKey.PATCH_INDEX] = index  # SaveImaged tells patches apart by it.
         return [{**rest, **patch} for patch in patches]
 
-    def _output_grid(self, grid: Grid) -> Grid:
-        return grid
-
     def _padding_back(self, padding: Padding) -> Padding:
         return 0.0
 
-    def _patch(self, sample: Sample, deformation: Deformation, voxel: np.ndarray, chosen_on: Grid) -> Draw:
+    def _patch(self, sample: Sample, deformation: Deformation, voxel: np.ndarray, chosen_on: Grid) -> Plan:
         """The patch around where a voxel goes: inside the volume if it fits, unless the voxel itself has left that."""
         grid = sample.location.grid
-        size = np.array(self._size(grid))
+        size = np.array(self.augmenter.output_shape(grid))
         spare = np.array(grid.shape) - size
         low, high = (size // 2 + np.where(spare < 0, spare // 2, end) for end in (0, spare))
         voxel = transform_points(grid.world_to_voxel @ chosen_on.voxel_to_world, voxel)
@@ -122,23 +116,25 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         points = torch.tensor(np.stack([voxel, voxel.clip(low, high)], 1), dtype=torch.float32)
         voxel, middle = kernels.map_points(push, points).double().numpy().T
         middle = middle.clip(low, high).clip(voxel - (size - 1) // 2, voxel + size // 2)
-        ontos = {}
+        warps = {}
         for key, own in sample.grids.items():
-            shape, centre = self._size(own), transform_points(own.world_to_voxel @ grid.voxel_to_world, middle)
+            shape, centre = (
+                self.augmenter.output_shape(own),
+                transform_points(own.world_to_voxel @ grid.voxel_to_world, middle),
+            )
             # Rounding errors must not blur a patch that is not deformed.
             centre = np.where(np.abs(centre - centre.round()) < 1e-2, centre.round(), centre)
-            ontos[key] = own.window(centre - np.array(shape) // 2, shape)
-        return Draw(sample.images, sample.grids, ontos, deformation, sample.location)
+            warps[key] = Warp(deformation.pull, own, own.window(centre - np.array(shape) // 2, shape))
+        return Plan(sample.items, warps, deformation, sample.location)
 
     def _pools(self, data: Mapping[Hashable, Any], sample: Sample) -> tuple[Sequence[centres.Pool], Grid]:
         """The foreground and the background, and the grid that they are on."""
-        labels = (key for key in sample.images if self._readings[key].mode != "bilinear")
+        labels = (key for key, item in sample.items.items() if item.is_label)
         key = next(labels, None) if self.label_key is None else self.label_key
         grid = sample.grids.get(key, sample.location.grid)
         if key not in sample.grids and key in data:
-            grid = sample.location.grid_of(
-                prepare_image(data[key], key), sample.reference, key, True, self.label_affine
-            )
+            label = prepare_image(data[key], key)
+            grid = sample.location.grid_of(label, key, is_label=True, label_affine=self.augmenter.label_affine)
         if all(name is not None and name in data for name in self.index_keys):
             return [centres.listed_pool(data[name]) for name in self.index_keys], grid
 
@@ -147,7 +143,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
                 raise KeyError(
                     f"RandGeodesicCropd needs {name!r} to choose centres, but the sample has only {list(data)}."
                 )
-            image = images.voxels(sample.images[name] if name in sample.images else prepare_image(data[name], name))
+            image = images.voxels(sample.items[name].image if name in sample.items else prepare_image(data[name], name))
             if image[0].numel() != math.prod(grid.shape) or not sample.grids.get(name, grid).matches(grid):
                 raise ValueError(
                     f"Centres are chosen on the grid of {key!r}, but {name!r} lies on another. Resample it to that "
@@ -167,7 +163,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         """(num_samples, dims) voxels, and their grid. If a class has no voxel, the other stands in."""
         pools, grid = self._pools(data, sample)
         pools = list(pools)
-        if self.num_samples * math.prod(self._size(grid)) > MAX_VOXELS:
+        if self.num_samples * math.prod(self.augmenter.output_shape(grid)) > MAX_VOXELS:
             raise ValueError(f"num_samples patches of spatial_size are above the limit of {MAX_VOXELS:,} voxels.")
         classes = (rng.random_sample(self.num_samples) >= self.pos_ratio).astype(int).tolist()
         voxels = torch.cat([centres.propose(pools[n], grid.shape, rng) for n in classes]).cpu().numpy()

@@ -11,12 +11,17 @@ from monai.utils import TransformBackends
 from torch import Tensor
 
 from monai_geoaug.augment.affine_ranges import Range
+from monai_geoaug.augment.augmenter import Sizes
+from monai_geoaug.augment.detail import edge_key
+from monai_geoaug.augment.sample import Item, Sample
+from monai_geoaug.geometry import images
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.provenance import LabelAffine
+from monai_geoaug.metatensor import prepare_image
 from monai_geoaug.models.loading import ModelLike
 from monai_geoaug.placement.tie import Tie
-from monai_geoaug.transforms.base import Draw, GeodesicTransform, Sample, Sizes
-from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, edge_key, readings
+from monai_geoaug.transforms.base import GeodesicTransform, Plan
+from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, interpolations
 
 
 class RandGeodesicDeform(GeodesicTransform):
@@ -44,8 +49,9 @@ class RandGeodesicDeform(GeodesicTransform):
         device: str | torch.device | None = None,
     ) -> None:
         ranges = rotate_range, scale_range, translate_range
-        super().__init__(model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen)
-        self._readings = readings(["image"], mode, padding_mode)
+        options = {"t_range": t_range, "num_targets": num_targets, "spatial_size": spatial_size, "sharpen": sharpen}
+        super().__init__(model, prob, ranges, device, **options)
+        self._mode, self._padding = interpolations(["image"], mode, padding_mode)["image"]
 
     def __call__(
         self,
@@ -57,16 +63,14 @@ class RandGeodesicDeform(GeodesicTransform):
         scan_id: Any = None,
     ) -> Tensor:
         """Deform a channel-first image. One that was not in the model's fit needs its ``tie=model.tie(img)``."""
-        given: dict[Hashable, Any] = {"image": img}
-        rng, reading = self._generator(), self._readings
-        if mode is not None or padding_mode is not None:
-            own = reading["image"]
-            reading = readings(["image"], mode or own.mode, own.padding if padding_mode is None else padding_mode)
+        rng, padding = self._generator(), self._padding if padding_mode is None else images.as_padding(padding_mode)
+        items: dict[Hashable, Item] = {
+            "image": Item(prepare_image(img, "image"), images.as_mode(mode or self._mode), padding)
+        }
         if rng.random_sample() >= self.prob:
-            return self._applied([self._skipped(given)], reading)[0][0]["image"]
-        return self._applied(self._drawn([self._sample(given, reading, tie, scan_id)], reading, rng), reading)[0][0][
-            "image"
-        ]
+            return self._applied([self._skipped(items)])[0][0]["image"]
+        sample = self.augmenter.locate(items, tie=tie, scan_id=scan_id)
+        return self._applied(self._deformed([sample], rng))[0][0]["image"]
 
     def inverse(self, data: Tensor) -> Tensor:
         return self._undone({"the image": data})["the image"]
@@ -133,33 +137,42 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         allow_missing_keys: bool = False,
     ) -> None:
         MapTransform.__init__(self, keys, allow_missing_keys)
-        self._readings = readings(self.keys, mode, padding_mode)
+        self._interpolations = interpolations(self.keys, mode, padding_mode)
+        options = {"t_range": t_range, "num_targets": num_targets, "spatial_size": spatial_size, "sharpen": sharpen}
         ranges = rotate_range, scale_range, translate_range
         GeodesicTransform.__init__(
-            self, model, prob, t_range, num_targets, ranges, spatial_size, device, sharpen, detail, label_affine
+            self, model, prob, ranges, device, detail=detail, label_affine=label_affine, **options
         )
         if detail:
-            edge_key(self.keys, self._readings)
+            edge_key({key: mode != "bilinear" for key, (mode, _) in self._interpolations.items()})
         self.id_key, self.tie_key = self.model.id_key if id_key is None else id_key, tie_key
 
     def _given(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         return {key: data[key] for key in self.key_iterator(data)}
 
-    def _sample_of(self, data: Mapping[Hashable, Any]) -> Sample:
-        spare = next((data[key] for key in IMAGE_KEYS if key in data), None)
-        return self._sample(self._given(data), self._readings, data.get(self.tie_key), data.get(self.id_key), spare)
+    def _items(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Item]:
+        return {key: Item(prepare_image(data[key], key), *self._interpolations[key]) for key in self.key_iterator(data)}
 
-    def _each(self, items: Sequence[Mapping[Hashable, Any]], rng: np.random.RandomState) -> list[Draw]:
-        """Every item is deformed or skipped by a draw of its own."""
-        given = [self._given(item) for item in items]
-        chosen = [n for n in range(len(items)) if rng.random_sample() < self.prob and given[n]]
-        drawn = dict(
-            zip(chosen, self._drawn([self._sample_of(items[n]) for n in chosen], self._readings, rng), strict=True)
+    def _located(self, data: Mapping[Hashable, Any], items: Mapping[Hashable, Item]) -> Sample:
+        spare = next(
+            (
+                prepare_image(data[key], key)
+                for key in IMAGE_KEYS
+                if key not in items and isinstance(data.get(key), Image)
+            ),
+            None,
         )
-        return [drawn.get(n) or self._skipped(given[n], alone=not chosen) for n in range(len(items))]
+        return self.augmenter.locate(items, tie=data.get(self.tie_key), scan_id=data.get(self.id_key), spare=spare)
+
+    def _planned(self, rows: Sequence[Mapping[Hashable, Any]], rng: np.random.RandomState) -> list[Plan]:
+        """Every dictionary is deformed or skipped by a draw of its own."""
+        items = [self._items(row) for row in rows]
+        chosen = [n for n in range(len(rows)) if rng.random_sample() < self.prob and items[n]]
+        plans = dict(zip(chosen, self._deformed([self._located(rows[n], items[n]) for n in chosen], rng), strict=True))
+        return [plans.get(n) or self._skipped(items[n], among_deformed=bool(chosen)) for n in range(len(rows))]
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
-        return {**data, **self._applied(self._each([data], self._generator()), self._readings)[0][0]}
+        return {**data, **self._applied(self._planned([data], self._generator()))[0][0]}
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         return {**data, **self._undone(self._given(data))}

@@ -57,10 +57,7 @@ def last_deformation(history: Any) -> Deformation | None:
     entries: list[dict[str, Any]] = history if isinstance(history, list) else []
     for entry in reversed(entries):
         if "warp" in (extra := entry.get(TraceKeys.EXTRA_INFO, {})):
-            record: Record | None = extra["warp"]
-            if record is None or record.frame is None:
-                return record and record.deformation
-            return record.deformation.seen_from(record.frame)
+            return (record := extra["warp"]) and record.deformation.seen_from(record.frame)
     raise ValueError("No geodesic transform is in the image's history. Keeping one needs set_track_meta(True).")
 
 

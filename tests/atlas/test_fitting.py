@@ -72,7 +72,7 @@ def test_tie_all_needs_a_class_for_each_image(model_2d, files_2d):
 
 
 def test_no_label_key_means_no_labels(files_2d):
-    assert not fit(files_2d[:2], label_key=None).fitted.scans["has_labels"].any()
+    assert not fit(files_2d[:2], label_key=None).fitted.scans.has_labels.any()
 
 
 def test_settings_may_be_numpy_numbers(files_2d, tmp_path):
@@ -105,12 +105,12 @@ def test_progress_is_shown_and_few_scans_are_held(files, capsys, monkeypatch):
 @pytest.mark.parametrize("class_key", [None, "site"])
 def test_results_go_straight_into_the_model(files_2d, monkeypatch, class_key):
     """No batch's maps outlive the next batch, and the cohort's maps are allocated once."""
-    made, alive, with_maps = [], [], fitting.with_maps
+    made, alive, with_maps = [], [], fitting._with_maps
 
     def watched(*arguments):
         alive.append(sum(maps() is not None for maps in made))
         found = with_maps(*arguments)
-        made.append(weakref.ref(found["maps"]))
+        made.append(weakref.ref(found.maps))
         return found
 
     class Allocations(torch.overrides.TorchFunctionMode):
@@ -121,11 +121,11 @@ def test_results_go_straight_into_the_model(files_2d, monkeypatch, class_key):
             return result
 
     tables = []
-    monkeypatch.setattr(fitting, "with_maps", watched)
+    monkeypatch.setattr(fitting, "_with_maps", watched)
     monkeypatch.setattr(atlas, "_BATCH_VOXELS", 1)
     data = [{**item, "site": n % 2} for n, item in enumerate(files_2d[:6])]
     with Allocations():
-        maps = fit(data, class_key=class_key, settings=RegistrationSettings(evaluations=(2, 2))).fitted.scans["maps"]
+        maps = fit(data, class_key=class_key, settings=RegistrationSettings(evaluations=(2, 2))).fitted.scans.maps
     assert len(made) == 2 * len(data)
     assert max(alive) <= 1
     assert {table.data_ptr() for table in tables if table.shape[1:] == maps.shape[1:]} == {maps.data_ptr()}
@@ -256,7 +256,7 @@ def test_nnunet_s_ignore_label_guides_nothing(tmp_path):
         (tmp_path / name / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "ignore": value}}))
         fitter = CohortFitter(Cohort(tmp_path / name), FitOptions(), Executor())
         assert (fitter.scan(0).label[:20] == -1).all()
-        guided, blind = (fitter.subject(fitter.scan(0), anatomy=anatomy) for anatomy in ([1, 2, 3], None))
+        guided, blind = (fitter.prepared(fitter.scan(0), anatomy=anatomy) for anatomy in ([1, 2, 3], None))
         assert torch.equal(guided.resample(guided.grid)[1], blind.resample(blind.grid)[1])
-        momenta.append(fitter.run().scans["momenta"])
+        momenta.append(fitter.run().scans.momenta)
     assert torch.equal(*momenta)

@@ -32,7 +32,7 @@ def test_energy_is_conserved_at_default_settings(shape, metric, peak):
 
 
 def test_energy_is_conserved_between_real_scans(hippocampus_model):
-    space, momenta = hippocampus_model.fitted.atlases[0].space, hippocampus_model.fitted.scans["momenta"]
+    space, momenta = hippocampus_model.fitted.atlases[0].space, hippocampus_model.fitted.scans.momenta
     for momentum in 2 * momenta[1:] - momenta[:-1]:
         assert float(space.energy(space.shoot(momentum[None]).momentum)) == pytest.approx(
             float(momentum.square().sum()), rel=0.02

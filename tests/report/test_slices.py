@@ -11,7 +11,7 @@ from monai_geoaug.io import as_scan
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.io.scan import labelled
 from monai_geoaug.report.planes import PLANES, layout_of, plane_through
-from monai_geoaug.report.slices import deformed, original, strip
+from monai_geoaug.report.slices import Shown, original, strip
 
 
 def cut(scan, plane=None, shown=None, **options):
@@ -79,7 +79,8 @@ def test_growth_and_grid_follow_the_anatomy(shape):
     data = phantom(0, shape)
     scan = labelled(as_scan(data["image"]), data["label"], "label")
     larger = Deformation.affine(scan.grid, about(np.eye(len(shape)) * 1.25, scan.grid.centre))
-    before, after = cut(scan), cut(scan, shown=deformed("", scan, larger))
+    shown = Shown("", labelled(as_scan(larger(data["image"])), larger(data["label"], "label"), "label"), larger)
+    before, after = cut(scan), cut(scan, shown=shown)
     assert np.allclose(after.growth, 1.25 ** len(shape), rtol=1e-3)
     assert np.allclose(after.origins - 279.5, (before.origins - 279.5) / 1.25, atol=0.01)
     assert (after.label == 1).sum() / (before.label == 1).sum() == pytest.approx(1.25**2, rel=0.12)

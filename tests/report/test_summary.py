@@ -27,7 +27,7 @@ def test_lengths_are_in_millimetres(model, files):
     draws = [model.sample(item["image"], rng).displacement().norm(dim=0).mean() for item in files * 4]
     assert float(re.search(r"mean ([\d.]+),.* mm", text)[1]) == pytest.approx(np.mean(draws), rel=0.4)
     cell = torch.tensor(model.fitted.atlases[0].space.lattice.spacing).view(3, 1, 1, 1)
-    distances = (model.fitted.scans["maps"][:, 0] * cell).norm(dim=1).flatten(1).mean(1)
+    distances = (model.fitted.scans.maps[:, 0] * cell).norm(dim=1).flatten(1).mean(1)
     assert [float(row[2]) for row in rows(text)] == pytest.approx(distances.tolist(), rel=0.15, abs=0.06)
 
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from monai_geoaug.execution.executor import Tensors
-from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.network import Gaussian, Network
 
 
@@ -56,10 +55,10 @@ class Loss(nn.Module):
         self.network, self.likelihood, self.noise, self.steps = network, likelihood, noise, steps
         self.normals = network.sizes.latent + network.sizes.epsilon
 
-    def forward(self, scans: Tensors, normal: Tensor) -> Tensor:
+    def forward(self, scans: Observations, normal: Tensor) -> Tensor:
         """``normal`` is (batch, self.normals) standard normal values."""
         network = self.network
-        q_x, q_epsilon = network.posterior(network.coordinates(scans["shapes"]))
+        q_x, q_epsilon = network.posterior(network.coordinates(scans.shapes))
         x, epsilon = q_x.at(normal[:, : network.sizes.latent]), q_epsilon.at(normal[:, network.sizes.latent :])
         image, regularity = self.likelihood.terms(scans, network.decode(x), self.noise, self.steps)
         return image + regularity + sum(divergences(network, q_x, q_epsilon, x, epsilon))

@@ -6,8 +6,7 @@ import numpy as np
 
 from monai_geoaug.atlas.cohort import FittedCohort
 from monai_geoaug.atlas.fitting import CohortFitter
-from monai_geoaug.execution.executor import Tensors
-from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings
 from monai_geoaug.models.mgaug.shapes import displacement_scales
@@ -28,16 +27,17 @@ def learn(
     atlas = fit.atlases[group].to(fitter.device or "cpu")
     likelihood = Likelihood(atlas)
 
-    def task(at: Sequence[int]) -> Tensors:
+    def task(at: Sequence[int]) -> Observations:
         members = [rows[n] for n in at]
-        subjects = [fitter.subject(fitter.scan(n)) for n in members]
-        scans = likelihood.observe(subjects, fit.scans["poses"][members], fit.momenta(blind=True)[members])
-        return {name: values.cpu() for name, values in {**scans, "forces": likelihood.forces(scans)}.items()}
+        subjects = [fitter.prepared(fitter.scan(n)) for n in members]
+        scans = likelihood.observe(subjects, fit.scans.poses[members], fit.momenta(blind=True)[members])
+        return Observations(*(values.cpu() for values in (*scans[:3], likelihood.forces(scans))))
 
     scans, seed = fitter.executor.table("Encoding", task, len(rows), atlas.batch), [fit.options.seed, group]
-    shapes, rng = scans["shapes"], np.random.default_rng(seed)
-    start = warm_start(shapes, scans.pop("forces"), displacement_scales(atlas.space), num_modes, settings, rng)
-    network = train(start, likelihood, scans, settings, seed, fitter.executor)
+    shapes, rng = scans.shapes, np.random.default_rng(seed)
+    assert scans.forces is not None
+    start = warm_start(shapes, scans.forces, displacement_scales(atlas.space), num_modes, settings, rng)
+    network = train(start, likelihood, scans._replace(forces=None), settings, seed, fitter.executor)
     # Sigma of equation 8: what x leaves unexplained, wave by wave. Without it draws would vary less than the cohort.
     explained = network.decode(network.posterior(network.coordinates(shapes))[0].mean)
     network.residual.copy_((shapes - explained).square().mean(0).sqrt())

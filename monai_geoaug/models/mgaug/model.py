@@ -152,7 +152,7 @@ class MGAug(FittedModel):
     def modes(self) -> np.ndarray:
         """The mode of each scan of the fit, in its order. Modes count from 0 in each class, the commonest first."""
         fit = self.fitted
-        modes, groups = np.zeros(len(self), int), fit.scans["groups"].numpy()
+        modes, groups = np.zeros(len(self), int), fit.scans.groups.numpy()
         for group in np.unique(groups):
             shapes = packed(fit.momenta(blind=True)[groups == group], fit.pose_logs[groups == group])
             with full_precision():

@@ -1,19 +1,18 @@
 """Minimise the loss with Adam: with progress, across processes, and resumably."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
-from monai_geoaug.execution.executor import Executor, Tensors, cache_key
+from monai_geoaug.execution.executor import Checkpoint, Executor, cache_key
 from monai_geoaug.models.mgaug.elbo import Loss
-from monai_geoaug.models.mgaug.likelihood import Likelihood
+from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.settings import TrainingSettings
 
@@ -26,38 +25,11 @@ def adam(parameters: Iterable[Tensor], learning_rate: float) -> torch.optim.Adam
     return torch.optim.AdamW(parameters, learning_rate, weight_decay=0.01, fused=True)
 
 
-def rows_of(scans: Tensors, rows: np.ndarray, like: Tensor) -> Tensors:
-    return {name: kernels.upload(values[torch.from_numpy(rows)], like) for name, values in scans.items()}
-
-
-def _checkpointed(executor: Executor, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
-    """``executor.cached`` for what all processes compute together. They may not share a disk, so the first one's counts."""
-    if executor.group is None:
-        return executor.cached(compute, *arguments)
-
-    def told(message: Tensors | None = None) -> Tensors | None:
-        box = [message]
-        distributed.broadcast_object_list(box, distributed.get_global_rank(executor.group, 0), executor.group)
-        return box[0]
-
-    def together(*arguments: Any) -> Tensors:
-        told(None)
-        return compute(*arguments)
-
-    if executor.rank == 0:
-        message = told(executor.cached(together, *arguments))
-    elif (message := told()) is None:
-        compute(*arguments)
-        message = told()
-    assert message is not None
-    return message
-
-
 class _Run:
     """One network in training. A step's batch and noise depend on its number alone, so a checkpoint needs no seed."""
 
     def __init__(
-        self, loss: Loss, scans: Tensors, settings: TrainingSettings, seed: Sequence[int], executor: Executor
+        self, loss: Loss, scans: Observations, settings: TrainingSettings, seed: Sequence[int], executor: Executor
     ) -> None:
         self.loss, self.scans, self.settings, self.seed = loss, scans, settings, seed
         self.rank, self.ranks = executor.rank, executor.ranks
@@ -68,7 +40,7 @@ class _Run:
         self.optimiser = adam(self.parameters.values(), settings.learning_rate)
 
     def step(self, number: int) -> Tensor:
-        settings, like, count = self.settings, self.loss.network.mean, len(self.scans["shapes"])
+        settings, like, count = self.settings, self.loss.network.mean, len(self.scans.shapes)
         rng = np.random.default_rng([*self.seed, number])
         batch = rng.choice(count, min(settings.batch_size, count), replace=False)
         normal = rng.standard_normal((len(batch), self.loss.normals))
@@ -76,7 +48,13 @@ class _Run:
         share = math.ceil(len(batch) / self.ranks)
         own = np.arange(self.rank * share, (self.rank + 1) * share)
         weights, own = kernels.upload((own < len(batch)) * self.ranks / len(batch), like), own % len(batch)
-        value = (self.module(rows_of(self.scans, batch[own], like), kernels.upload(normal[own], like)) * weights).sum()
+        value = (
+            self.module(
+                Observations(*(kernels.upload(values[batch[own]], like) for values in self.scans[:3])),
+                kernels.upload(normal[own], like),
+            )
+            * weights
+        ).sum()
         annealing = (1 + math.cos(math.pi * number / settings.steps)) / 2
         self.optimiser.param_groups[0]["lr"] = settings.learning_rate * annealing
         self.optimiser.zero_grad()
@@ -84,7 +62,7 @@ class _Run:
         self.optimiser.step()
         return value.detach()
 
-    def checkpoint(self) -> Tensors:
+    def checkpoint(self) -> Checkpoint:
         moments = {
             f"{name}/{moment}": self.optimiser.state[parameter][moment]
             for name, parameter in self.parameters.items()
@@ -92,7 +70,7 @@ class _Run:
         }
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in {**self.parameters, **moments}.items()}
 
-    def restore(self, checkpoint: Tensors) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
         for name, parameter in self.parameters.items():
             parameter.detach().copy_(checkpoint[name])
             self.optimiser.state[parameter] = {
@@ -103,7 +81,7 @@ class _Run:
 def train(
     start: Network,
     likelihood: Likelihood,
-    scans: Tensors,
+    scans: Observations,
     settings: TrainingSettings,
     seed: Sequence[int],
     executor: Executor,
@@ -112,7 +90,7 @@ def train(
     network = start.copy(trainable=True).to(likelihood.atlas.template.image.values.device)
     run = _Run(Loss(network, likelihood, settings.noise, likelihood.steps(scans)), scans, settings, seed, executor)
 
-    def advance(problem: str | None, first: int) -> Tensors:
+    def advance(problem: str | None, first: int) -> Checkpoint:
         with torch.enable_grad():
             for number in range(first, min(first + _CHECKPOINT_STEPS, settings.steps)):
                 value = run.step(number)
@@ -132,6 +110,6 @@ def train(
         desc="Training", total=settings.steps, unit="step", disable=not executor.progress or executor.rank > 0
     ) as bar:
         for first in range(0, settings.steps, _CHECKPOINT_STEPS):
-            run.restore(_checkpointed(executor, advance, problem, first))
+            run.restore(executor.cached_together(advance, problem, first))
             bar.update(min(first + _CHECKPOINT_STEPS, settings.steps) - bar.n)
     return network.cpu().copy(trainable=False)

@@ -70,13 +70,13 @@ def test_with_squared_differences_the_image_term_is_equation_11(three_modes, pla
     scans = likelihood.observe(
         [registration_image(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta
     )
-    image, _ = likelihood.terms(scans, scans["shapes"], 0.02, 4)
+    image, _ = likelihood.terms(scans, scans.shapes, 0.02, 4)
 
     pull = atlas.space.as_map(atlas.space.shoot(tie.momenta, 4).inverse[0])
     warped = kernels.sample(
         kernels.Source(atlas.template.image.values), atlas.template.image.locate(likelihood.grid, pull)
     )
-    expected = ((warped - scans["images"]).square() * scans["weights"]).sum() / (2 * 0.02**2)
+    expected = ((warped - scans.images).square() * scans.weights).sum() / (2 * 0.02**2)
     assert image.item() == pytest.approx(expected.item(), rel=0.01)
 
 
@@ -85,7 +85,7 @@ def test_the_image_term_prefers_the_scans_own_pose_and_momentum(three_modes, pla
     scans = likelihood.observe(
         [registration_image(as_scan(planted.images[0]))], torch.tensor(tie.pose[None]), tie.momenta
     )
-    no_pose, no_momentum = scans["shapes"].clone(), scans["shapes"].clone()
+    no_pose, no_momentum = scans.shapes.clone(), scans.shapes.clone()
     no_pose[:, -4:], no_momentum[:, :-4] = 0, 0
-    own, *others = (likelihood.terms(scans, shapes, 0.02, 2)[0] for shapes in (scans["shapes"], no_pose, no_momentum))
+    own, *others = (likelihood.terms(scans, shapes, 0.02, 2)[0] for shapes in (scans.shapes, no_pose, no_momentum))
     assert own < min(others) - 100

@@ -6,7 +6,7 @@ from torch import nn
 
 from monai_geoaug import JointSettings, MGAug, load_model, train_jointly
 from monai_geoaug.augment.affine_ranges import AffineRanges
-from monai_geoaug.augment.path import Draw, realise
+from monai_geoaug.augment.integration import Draw, integrate
 from monai_geoaug.training.trainable_model import spread
 from monai_geoaug.training.warping import applied_voxels, shown_voxels
 
@@ -33,10 +33,10 @@ def test_the_differentiable_map_is_the_one_that_transforms_apply(any_dims):
     ties, motion = [model.member(n) for n in range(3)], AffineRanges((0.2,) * 3, (0.1,) * 3, (3,) * 3)
     targets = model.draw_shapes(ties, rng)
     requests = [
-        Draw(model.path_to(tie, target, t), tie.view, motion.draw(rng, tie.view))
+        Draw(None, model.path_to(tie, target, t), tie.view, motion.draw(rng, tie.view))
         for tie, target, t in zip(ties, targets, (1, -0.5, 0.7), strict=True)
     ]
-    exact = applied_voxels(realise(requests, model.folds))
+    exact = applied_voxels([outcome.deformation for outcome in integrate(requests)])
     assert (shown_voxels(requests, targets) - exact).norm(dim=1).mean() < 0.05
     assert (shown_voxels(requests, targets.roll(1, 0)) - exact).norm(dim=1).mean() > 0.25
 

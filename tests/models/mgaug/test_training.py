@@ -36,7 +36,7 @@ torch.distributed.destroy_process_group()
 def test_training_on_the_images_lowers_the_loss(three_modes, planted):
     fit, start = three_modes.fitted, MGAug.fit(planted.images, training=TrainingSettings(steps=0), progress=False)
     likelihood, subjects = Likelihood(fit.atlases[0]), [registration_image(as_scan(image)) for image in planted.images]
-    scans = likelihood.observe(subjects, fit.scans["poses"], fit.momenta(blind=True))
+    scans = likelihood.observe(subjects, fit.scans.poses, fit.momenta(blind=True))
     losses = [Loss(model.networks[0], likelihood, 0.02, 2) for model in (start, three_modes)]
     normal = torch.from_numpy(np.random.default_rng(0).standard_normal((len(subjects), losses[0].normals))).float()
     before, after = (loss(scans, normal).mean() for loss in losses)

@@ -1,0 +1,153 @@
+"""The one path from a scan's images to deformed ones: locate, draw, integrate, apply."""
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from monai.utils import ensure_tuple
+from torch import Tensor
+
+from monai_geoaug.augment import integration
+from monai_geoaug.augment.affine_ranges import AffineRanges
+from monai_geoaug.augment.detail import with_detail
+from monai_geoaug.augment.integration import Draw, FoldCount, Outcome
+from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.augment.sample import Item, Sample, as_batch
+from monai_geoaug.geometry import Deformation, Grid, images
+from monai_geoaug.geometry.grid import flat_axis
+from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, kept_metadata
+from monai_geoaug.geometry.resampling import Warp, resample
+from monai_geoaug.io import MAX_VOXELS
+from monai_geoaug.kernels.transfer import on_device
+from monai_geoaug.placement.locate import Registry, locate
+from monai_geoaug.placement.tie import Tie
+
+type Sizes = Sequence[int] | int | None
+
+_MOST_TARGETS = 100_000
+
+
+class Prior(Registry, Protocol):
+    """What an ``Augmenter`` needs of a model."""
+
+    @property
+    def folds(self) -> FoldCount: ...
+    def draw(
+        self, tie: Tie, rng: np.random.RandomState, t_range: Sequence[float] | None, num_targets: int | None
+    ) -> GeodesicPath: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmenter:
+    """Deforms samples with a model. It holds no random state. ``RandGeodesicDeformd`` explains the fields.
+
+    A call takes the last three steps in turn. They are separate for those who work between them: the crop chooses its
+    window after ``integrate``, the inferer picks among paths, and joint training brings its own.
+    """
+
+    model: Prior
+    t_range: Sequence[float] | None = None
+    num_targets: int | None = None
+    affine: AffineRanges | None = None
+    detail: float = 0.0
+    sharpen: bool = False
+    spatial_size: Sizes = None
+    label_affine: LabelAffine = None
+    device: torch.device | None = None
+
+    def __post_init__(self) -> None:
+        t_range, count = self.t_range, self.num_targets
+        pair = isinstance(t_range, Sequence | np.ndarray) and len(t_range) == 2
+        if t_range is not None and not (pair and all(map(math.isfinite, t_range)) and t_range[0] <= t_range[1]):
+            raise ValueError(f"t_range must be a finite (low, high) pair, such as (0, 1.5), not {t_range!r}.")
+        if count is not None and not (isinstance(count, numbers.Integral) and 1 <= count <= _MOST_TARGETS):
+            raise ValueError(f"num_targets must be a whole number from 1 to {_MOST_TARGETS:,}, not {count!r}.")
+        if not (isinstance(self.detail, numbers.Real) and 0 <= self.detail < math.inf):
+            raise ValueError(f"detail must be a number from 0 up, such as 1, not {self.detail!r}.")
+        if not all(isinstance(size, numbers.Integral | None) for size in ensure_tuple(self.spatial_size)):
+            raise ValueError(f"spatial_size takes whole numbers of voxels, not {self.spatial_size!r}.")
+        check_label_affine(self.label_affine)
+
+    def locate(
+        self, items: Mapping[Hashable, Item], *, tie: Any = None, scan_id: Any = None, spare: Any = None, **how: Any
+    ) -> Sample:
+        """Place a scan by its intensities, or by a ``spare`` image if only labels are to move. See ``locate``."""
+        candidates = [item.image for item in items.values() if not item.is_label] or [spare] * (spare is not None)
+        candidates += [item.image for item in items.values() if item.is_label]
+        image = candidates[0]
+        if tie is None and len(candidates) > 1 and not how.get("register"):
+            candidates.sort(key=lambda each: not kept_metadata(each))
+            known = ((each, self.model.look_up(each, scan_id)) for each in candidates)
+            image, tie = next((pair for pair in known if pair[1] is not None), (candidates[0], None))
+        location = locate(self.model, image, tie=tie, scan_id=scan_id, **how)
+        grids = {
+            key: location.grid_of(item.image, key, is_label=item.is_label, label_affine=self.label_affine)
+            for key, item in items.items()
+        }
+        return Sample(items, grids, location)
+
+    def draw(
+        self, sample: Sample, rng: np.random.RandomState, *, path: GeodesicPath | None = None, onto: Grid | None = None
+    ) -> Draw:
+        """Make a draw's random choices, on the host, for a result on ``onto``. A given ``path`` is not drawn."""
+        tie, grid, image, _ = sample.location
+        path = path or self.model.draw(tie, rng, self.t_range, self.num_targets)
+        normal = None if image is None else images.normal_axis(image, grid)
+        motion = self.affine.draw(rng, grid, normal) if self.affine else None
+        return Draw(sample, path, onto or self.output_grid(grid), motion)
+
+    def integrate(self, draws: Sequence[Draw], rng: np.random.RandomState) -> list[Outcome]:
+        """Shoot the draws without a fold, and add their detail."""
+        outcomes = integration.integrate(draws)
+        if self.detail:
+            outcomes = [with_detail(*each, self.detail, rng) for each in zip(draws, outcomes, strict=True)]
+        self.model.folds.add(outcomes)
+        return outcomes
+
+    def warps(self, grids: Mapping[Hashable, Grid], deformation: Deformation) -> dict[Hashable, Warp]:
+        """Each key's warp from its grid onto its output grid."""
+        return {key: Warp(deformation.pull, grid, self.output_grid(grid)) for key, grid in grids.items()}
+
+    def apply(self, batch: Mapping[Hashable, Item], warps: Sequence[Mapping[Hashable, Warp]]) -> dict[Hashable, Tensor]:
+        """Resample (batch, channels, *spatial) images once, on ``device``. A batch of one serves every warp."""
+        values = {key: on_device(item.image, self.device) for key, item in batch.items()}
+        amount = images.INTERPOLATION_BLUR * self.sharpen
+        sources = [
+            images.source_of(values[key].expand(len(warps), *values[key].shape[1:]), item.mode, item.padding, amount)
+            for key, item in batch.items()
+        ]
+        results = resample(sources, [[own[key] for own in warps] for key in batch])
+        return {key: images.shaped_like(result, values[key]) for key, result in zip(batch, results, strict=True)}
+
+    def __call__(
+        self, samples: Sequence[Sample], rng: np.random.RandomState, draws: Sequence[Draw] | None = None
+    ) -> list[dict[Hashable, Tensor]]:
+        """Each sample's images as plain tensors, under its one of ``draws`` or else a new one."""
+        outcomes = self.integrate(draws or [self.draw(sample, rng) for sample in samples], rng)
+        batches = (
+            self.apply(as_batch(sample.items), [self.warps(sample.grids, outcome.deformation)])
+            for sample, outcome in zip(samples, outcomes, strict=True)
+        )
+        return [{key: values[0] for key, values in batch.items()} for batch in batches]
+
+    def output_shape(self, grid: Grid) -> tuple[int, ...]:
+        """``spatial_size`` for this grid. As in MONAI, an entry that is not positive keeps the image's own."""
+        sizes = ensure_tuple(self.spatial_size)
+        if len(sizes) == 3 and grid.dims == 2 and 1 in sizes:
+            sizes = tuple(np.delete(sizes, flat_axis(sizes)))
+        if len(sizes) not in (1, grid.dims):
+            raise ValueError(f"spatial_size {self.spatial_size} does not suit an image of shape {grid.shape}.")
+        shape = [int(n) if n and n > 0 else own for n, own in zip(sizes * grid.dims, grid.shape, strict=False)]
+        if math.prod(shape) > MAX_VOXELS:
+            raise ValueError(f"spatial_size {self.spatial_size} is above the limit of {MAX_VOXELS:,} voxels.")
+        return tuple(shape)
+
+    def output_grid(self, grid: Grid) -> Grid:
+        """The grid cropped or padded about its centre to ``spatial_size``."""
+        if self.spatial_size is None or (shape := self.output_shape(grid)) == grid.shape:
+            return grid
+        return grid.window(np.array(grid.shape) // 2 - np.array(shape) // 2, shape)

@@ -1,0 +1,5 @@
+"""The installed version."""
+
+from importlib import metadata
+
+VERSION = metadata.version("monai-geoaug")
