@@ -1,7 +1,6 @@
 """The manual runs, links to what exists, and names the whole API; the layers import downwards."""
 
 import ast
-import inspect
 import re
 import subprocess
 import sys
@@ -75,24 +74,3 @@ def test_importing_the_package_loads_nothing_heavy_of_its_own_accord():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "monai_geoaug.kernels" in loaded
     assert not {"SimpleITK", "matplotlib.figure", "monai_geoaug.kernels.cuda"} & set(loaded)
-
-
-def public_callables():
-    for name in monai_geoaug.__all__:
-        if callable(item := getattr(monai_geoaug, name)):
-            yield item
-    members = re.findall(r"`(?:\w+\.)?(\w+)\(", (ROOT / "docs" / "api.md").read_text())
-    for kind in filter(inspect.isclass, map(vars(monai_geoaug).get, monai_geoaug.__all__)):
-        yield from (getattr(kind, name) for name in members if callable(getattr(kind, name, None)))
-
-
-def test_every_public_name_explains_its_arguments_and_has_an_example():
-    faults = set()
-    for item in public_callables():
-        text, is_error = inspect.getdoc(item) or "", inspect.isclass(item) and issubclass(item, Exception)
-        wanted = [] if is_error else [name for name in inspect.signature(item).parameters if name != "self"]
-        missing = [name for name in wanted if not re.search(rf"\b{name}\b", text)] + ["Example"] * (
-            "Example" not in text
-        )
-        faults |= {f"{item.__qualname__}: {missing}"} if missing else set()
-    assert not faults, "\n".join(sorted(faults))

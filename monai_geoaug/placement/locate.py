@@ -105,8 +105,9 @@ def locate(
     location = _location(model, image, found)
     if not (blind and found.labelled):
         return location
-    placed = with_trusted_affine(in_dims(voxels(image), location.grid), location.grid)
-    return location._replace(tie=replace(model.register(placed, device=device), index=found.index))
+    if tie is not None or not grid_in(image, model.dims).matches(location.grid):
+        image = with_trusted_affine(in_dims(voxels(image), location.grid), location.grid)
+    return location._replace(tie=replace(model.register(image, device=device), index=found.index))
 
 
 def _location(model: Registry, image: Image, tie: Tie) -> Location:
