@@ -5,6 +5,7 @@ gradient is wanted that it does not provide. Images on a device are warped by ``
 ``lean`` where that cannot run; both take their maps from the host.
 """
 
+# ruff: noqa: F401 (what has only a plain form is passed on as it is)
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -13,44 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.kernels import accumulation, cpu, lean, plain, probe, sharpening
-from monai_geoaug.kernels.accumulation import Accumulate
+from monai_geoaug.kernels import cpu, lean, plain, probe
 from monai_geoaug.kernels.plain import along_axes, full_precision, indices, inside, smooth, transform, upload, velocity
 from monai_geoaug.kernels.transfer import as_device
-from monai_geoaug.kernels.types import LatticeMap, Mode, Operators, Padding, Source
-
-__all__ = [
-    "Accumulate",
-    "LatticeMap",
-    "Mode",
-    "Operators",
-    "Padding",
-    "Source",
-    "accumulator",
-    "along_axes",
-    "along_short_axes",
-    "as_device",
-    "compose",
-    "folds",
-    "full_precision",
-    "indices",
-    "inside",
-    "map_grid",
-    "map_points",
-    "peak_speed",
-    "regrid",
-    "sample",
-    "sharpened",
-    "shoot",
-    "shoot_onto",
-    "slopes",
-    "smooth",
-    "transform",
-    "upload",
-    "velocity",
-    "warp",
-    "warp_batch",
-]
+from monai_geoaug.kernels.types import Accumulate, LatticeMap, Mode, Operators, Padding, Source
 
 
 def _backend(coordinates: Tensor, *constants: Tensor) -> ModuleType:
@@ -170,20 +137,16 @@ def warp_batch(
 
 
 def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> Accumulate:
-    """What adds warped images on this device to sums of this shape, as ``accumulation.at_points`` describes."""
+    """What adds warped images on this device to sums of this shape, as ``plain.accumulate`` describes."""
     if backend := _warper([mapping], [torch.empty(1, device=device)]):
         return backend.accumulator(mapping, shape, device)
-    return functools.partial(accumulation.at_points, sample, map_grid(mapping, shape).to(device))
+    return functools.partial(plain.accumulate, sample, map_grid(mapping, shape).to(device))
 
 
 def sharpened(values: Tensor, amount: float, padding: Padding = "border") -> Tensor:
-    """``sharpen`` for (channels, *spatial) intensities of any dtype. The step from a fill value is no detail."""
-    return sharpening.any_dtype(sharpen, values, amount, padding)
+    """``plain.sharpened``, by the tuned kernel where that serves."""
+    return plain.sharpened(lambda floats, by: _backend(floats, floats).sharpen(floats, by), values, amount, padding)
 
 
 def folds(displacement: Tensor) -> Tensor:
     return _backend(displacement).folds(displacement)
-
-
-def sharpen(values: Tensor, amount: float) -> Tensor:
-    return _backend(values, values).sharpen(values, amount)

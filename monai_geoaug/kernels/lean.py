@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from monai_geoaug.kernels import accumulation, cpu, plain, sharpening, transfer
-from monai_geoaug.kernels.types import LatticeMap, Source
+from monai_geoaug.kernels import cpu, plain, transfer
+from monai_geoaug.kernels.plain import signed
+from monai_geoaug.kernels.types import Accumulate, LatticeMap, Source
 
 _SLAB_BYTES = 1 << 28
 _INDEX_BYTES, _COPIES = 256, 16  # What ``plain.sample`` holds for each point, and how many copies of its values.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _terms(mappings: Sequence[LatticeMap], shape: Sequence[int]) -> list[np.ndarray]:
@@ -94,19 +94,14 @@ class _Cells:
         return view[..., self._offsets[key]].transpose(len(steps), len(steps) + 1)
 
     def nearest(self, values: Tensor, starts: Tensor) -> Tensor:
-        return self._gather(_as_bits(values), starts, corners=False).view(values.dtype)
+        return self._gather(signed(values), starts, corners=False).view(values.dtype)
 
     def bilinear(self, values: Tensor, starts: Tensor) -> Tensor:
-        blended = self._gather(_as_bits(values), starts, corners=True).view(values.dtype)
+        blended = self._gather(signed(values), starts, corners=True).view(values.dtype)
         blended = blended.to(plain.blending_dtype(values))
         for place in self._place.to(blended.dtype).split(1, 1):
             blended = torch.lerp(blended[0], blended[1], place)
         return (blended if values.is_floating_point() else blended.round_()).to(values.dtype)
-
-
-def _as_bits(values: Tensor) -> Tensor:
-    """Torch can do little with wide unsigned integers but convert them."""
-    return values if values.dtype.is_signed else values.view(_INTEGERS[values.element_size()])
 
 
 def _in_slabs(source: Source, points: Tensor, copied: Sequence[bool]) -> Tensor:
@@ -151,25 +146,25 @@ def warp_batch(
                 result = _chosen(copies, own.nearest(values, start), result)
         if not isinstance(padding, str):
             fill = torch.tensor([padding], dtype=torch.float64, device="cpu").to(values.dtype)
-            _as_bits(result).masked_fill_(outside(), _as_bits(fill).item())
+            signed(result).masked_fill_(outside(), signed(fill).item())
         return result.contiguous()
 
     def finished(source: Source, result: Tensor) -> Tensor:
         if not source.sharpen:
             return result
-        sharp = sharpening.any_dtype(plain.sharpen, result.flatten(0, 1), source.sharpen, source.padding)
+        sharp = plain.sharpened(plain.sharpen, result.flatten(0, 1), source.sharpen, source.padding)
         return _chosen(copies, result, sharp.view_as(result)) if any(copied) else sharp.view_as(result)
 
     return [finished(source, resampled(source, start)) for source, start in zip(sources, starts, strict=True)]
 
 
 def _chosen(condition: Tensor, one: Tensor, other: Tensor) -> Tensor:
-    return torch.where(condition, _as_bits(one), _as_bits(other)).view(one.dtype)
+    return torch.where(condition, signed(one), signed(other)).view(one.dtype)
 
 
-def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> accumulation.Accumulate:
+def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> Accumulate:
     (points,) = transfer.send([cpu.map_grid(mapping, shape).numpy()], device)
-    return functools.partial(accumulation.at_points, _sample, points)
+    return functools.partial(plain.accumulate, _sample, points)
 
 
 def _sample(source: Source, points: Tensor) -> Tensor:

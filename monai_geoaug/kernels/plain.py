@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Source
+from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Padding, Source
 
 _SLAB_VOXELS = {"cpu": 1 << 18}
 _ACCELERATOR_SLAB_VOXELS = 1 << 23
-_NEWTON_STEPS, _RESCUE_STEPS = 60, 200
-_STALLED = 1e-4  # A squared miss, in cells.
-# Torch can do little with these but convert them, so they are moved about as signed integers with the same bits.
+NEWTON_STEPS, RESCUE_STEPS = 60, 200
+STALLED = 1e-4  # A squared miss, in cells.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 LABEL_REACH = 3
@@ -66,6 +65,17 @@ def sharpen(values: Tensor, amount: float) -> Tensor:
         result.narrow(axis, 1, inner).sub_(bend.where(bend.isfinite() & (before != 0) & (after != 0), 0), alpha=amount)
     low, high = values.where(finite, torch.inf).amin(axes, True), values.where(finite, -torch.inf).amax(axes, True)
     return result.clamp(low, high).where(finite, values)
+
+
+def sharpened(sharpen: Callable[[Tensor, float], Tensor], values: Tensor, amount: float, padding: Padding) -> Tensor:
+    """A ``sharpen`` that knows only floats, for any dtype. The step from a fill value is no detail."""
+    floats = values if values.is_floating_point() else values.to(blending_dtype(values))
+    if isinstance(padding, str):
+        result = sharpen(floats, amount)
+    else:
+        filled = floats == padding
+        result = sharpen(floats.masked_fill(filled, torch.nan), amount).masked_fill(filled, padding)
+    return result if values.is_floating_point() else rounded(result, values)
 
 
 def rates(state: Tensor, velocity: Tensor, stencil: Tensor) -> Tensor:
@@ -210,7 +220,8 @@ def _label(values: Tensor, lows: Sequence[Tensor], fractions: Sequence[Tensor]) 
     return torch.where(wins, rival, own)
 
 
-def _signed(values: Tensor) -> Tensor:
+def signed(values: Tensor) -> Tensor:
+    """Torch can do little with wide unsigned integers but convert them, so they move about as signed ones."""
     return values.view(_SIGNED[values.dtype]) if values.dtype in _SIGNED else values
 
 
@@ -230,12 +241,12 @@ def rounded(floats: Tensor, exact: Tensor) -> Tensor:
     limits, floats = torch.iinfo(exact.dtype), floats.round()
     top = math.floor((limits.max + 1) * (1 - torch.finfo(floats.dtype).eps / 2))  # The last float that fits.
     whole = floats.clamp(float(limits.min), float(top)).to(exact.dtype)
-    return torch.where(floats == exact.to(floats.dtype), _signed(exact), _signed(whole)).view(exact.dtype)
+    return torch.where(floats == exact.to(floats.dtype), signed(exact), signed(whole)).view(exact.dtype)
 
 
 def sample(source: Source, points: Tensor) -> Tensor:
     """Read ``source`` at (dims, ...) voxel coordinates. The result is (channels, ...), in the source's dtype."""
-    dtype, stored, (lows, fractions) = source.values.dtype, _signed(source.values), _cells(source, points)
+    dtype, stored, (lows, fractions) = source.values.dtype, signed(source.values), _cells(source, points)
     if source.mode != "bilinear":
         values = (_nearest if source.mode == "nearest" else _label)(stored, lows, fractions)
     elif dtype.is_floating_point:
@@ -245,9 +256,9 @@ def sample(source: Source, points: Tensor) -> Tensor:
         blended = _blend(
             [corner.view(dtype).to(blending_dtype(stored)) for corner in _corners(stored, lows)], fractions
         )
-        values = _signed(rounded(blended, _nearest(stored, lows, fractions).view(dtype)))
+        values = signed(rounded(blended, _nearest(stored, lows, fractions).view(dtype)))
     if not isinstance(source.padding, str):
-        fill = _signed(source.values.new_full((), source.padding))
+        fill = signed(source.values.new_full((), source.padding))
         values = torch.where(inside(points, stored.shape[1:]), values, fill)
     return values.view(dtype) if dtype in _SIGNED else values
 
@@ -256,6 +267,23 @@ def inside(points: Tensor, shape: Sequence[int]) -> Tensor:
     """Which of the (dims, ...) voxel coordinates lie in the field of view of an image of this shape."""
     within = ((x >= -0.5) & (x <= size - 0.5) for x, size in zip(points, shape, strict=True))
     return functools.reduce(torch.logical_and, within)
+
+
+def accumulate(
+    sample: Callable[[Source, Tensor], Tensor], points: Tensor, values: Tensor, total: Tensor, weight: Tensor | None
+) -> None:
+    """Wherever ``points`` lie in the view of ``values``, add those to ``total``, and one to ``weight``.
+
+    Args:
+        sample: the one in this module, or its equal.
+        points: (dims, *shape) voxel coordinates in ``values``.
+        values: (channels, *spatial), float32.
+        total: (channels, *shape), float32 and contiguous.
+        weight: (*shape), likewise, or None.
+    """
+    total += sample(Source(values, padding=0.0), points)
+    if weight is not None:
+        weight += inside(points, values.shape[1:])
 
 
 def slopes(values: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -310,7 +338,7 @@ def _newton(displacement: Tensor, points: Tensor, goal: Tensor) -> tuple[Tensor,
 def _rescue(displacement: Tensor, goal: Tensor) -> Tensor:
     """Short steps that are never refused. They are slow, but cross a squeezed cell at which ``_solve`` stalls."""
     points = goal
-    for _ in range(_RESCUE_STEPS):
+    for _ in range(RESCUE_STEPS):
         step = _newton(displacement, points, goal)[0]
         points = points + step / (2 * step.abs().amax(0).clamp(min=1))
         if step.abs().amax() < 1e-3:
@@ -321,7 +349,7 @@ def _rescue(displacement: Tensor, goal: Tensor) -> Tensor:
 def _solve(displacement: Tensor, goal: Tensor) -> Tensor:
     """The points that ``p + displacement(p)`` sends to ``goal``: Newton's method, halving steps that overshoot."""
     points, step, error = goal, torch.zeros_like(goal), torch.full_like(goal[0], math.inf)
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(NEWTON_STEPS):
         trial = points + step
         newton, miss = _newton(displacement, trial, goal)
         # A short step is taken even if it does not help: it crosses the cell wall where the slope changes.
@@ -330,7 +358,7 @@ def _solve(displacement: Tensor, goal: Tensor) -> Tensor:
         step = torch.where(accept, newton.clamp(-2, 2), step / 2)
         if step.abs().amax() < 1e-3:
             break
-    points, stalled = points + step, error > _STALLED
+    points, stalled = points + step, error > STALLED
     if stalled.any():
         points[:, stalled] = _rescue(displacement, goal[:, stalled])
     return points

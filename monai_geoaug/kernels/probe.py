@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_geoaug.kernels import accumulation, plain
+from monai_geoaug.kernels import plain
 from monai_geoaug.kernels.types import LatticeMap, Source
 
 _SHAPE = 9, 10, 11
@@ -59,7 +59,7 @@ def _compare(kernels: ModuleType, device: torch.device) -> None:
     _check(found[0], plain.sharpen(plain.warp(mapping, _SHAPE, [Source(image)])[0], 0.1))
     sums, truth = torch.ones(3, *_SHAPE, dtype=image.dtype).to(device), torch.ones(3, *_SHAPE, dtype=image.dtype)
     kernels.accumulator(mapping.inverse(), _SHAPE, device)(batches[0].values[0], sums[:2], sums[2])
-    accumulation.at_points(plain.sample, plain.map_grid(mapping.inverse(), _SHAPE), image, truth[:2], truth[2])
+    plain.accumulate(plain.sample, plain.map_grid(mapping.inverse(), _SHAPE), image, truth[:2], truth[2])
     _check(sums, truth)
 
 

@@ -1,5 +1,6 @@
 """What the plain and the tuned kernels are both given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 Mode = Literal["bilinear", "nearest", "label"]
 type Padding = Literal["border", "reflection"] | float
+type Accumulate = Callable[[Tensor, Tensor, Tensor | None], None]
+"""Takes the ``values``, ``total`` and ``weight`` of ``plain.accumulate``."""
 
 MIN_JACOBIAN = 0.02
 """A cell that may shrink below this share of its volume counts as folded."""

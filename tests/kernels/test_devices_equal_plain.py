@@ -6,7 +6,7 @@ import torch
 
 from monai_geoaug import kernels
 from monai_geoaug.geometry.grid import homogeneous
-from monai_geoaug.kernels import LatticeMap, Source, accumulation, plain
+from monai_geoaug.kernels import LatticeMap, Source, plain
 from tests.kernels.backends import CARD, TRITON, running
 from tests.kernels.test_cpu_equals_plain import mapping_for, noise, smooth_field
 
@@ -151,7 +151,7 @@ def test_an_inverse_brings_coordinates_back(backend, shape, kind):
 def test_accumulating(backend, shape):
     mapping, values = mapping_for(len(shape), "oblique").inverse(), smooth_field([size - 3 for size in shape], 1)
     truth = torch.ones(len(values) + 1, *shape)
-    accumulation.at_points(plain.sample, plain.map_grid(mapping, shape), values, truth[1:], truth[0])
+    plain.accumulate(plain.sample, plain.map_grid(mapping, shape), values, truth[1:], truth[0])
     with running(backend) as device:
         sums, add = torch.ones_like(truth, device=device), kernels.accumulator(mapping, shape, device)
         add(values[:1].to(device), sums[1:2], sums[0])

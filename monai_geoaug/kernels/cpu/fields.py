@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.kernels.cpu import bernstein, resampling, shooting
-from monai_geoaug.kernels.cpu.arrays import as_array, three_axes
+from monai_geoaug.kernels.cpu.arrays import IDENTITY, as_array, solid_affine, three_axes
 from monai_geoaug.kernels.types import MIN_JACOBIAN, Operators
 
-_IDENTITY, _NO_SHIFTS = np.eye(4), np.empty((0, 0, 0, 0), np.float32)
+_NO_SHIFTS = np.empty((0, 0, 0, 0), np.float32)
 
 
 def _composed(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
     out = np.empty(inner.shape, np.float32)
-    resampling.resample(three_axes(outer), _IDENTITY, three_axes(inner), three_axes(out))
+    resampling.resample(three_axes(outer), IDENTITY, three_axes(inner), three_axes(out))
     return out
 
 
 def _regridded(field: np.ndarray, new_to_old: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    out, affine = np.empty((len(shape), *shape), np.float32), _IDENTITY.copy()
-    affine[3 - len(shape) :, 3 - len(shape) :] = new_to_old
-    resampling.resample(three_axes(field), affine, _NO_SHIFTS, three_axes(out))
+    out = np.empty((len(shape), *shape), np.float32)
+    resampling.resample(three_axes(field), solid_affine(new_to_old), _NO_SHIFTS, three_axes(out))
     return out
 
 

@@ -105,6 +105,19 @@ def corners_at(image: np.ndarray, at: np.uint64, steps: tuple) -> tuple:
 
 
 @helper
+def with_slopes(c: tuple, x: float, y: float, z: float) -> tuple:
+    """The interpolant between a cell's corners, and its three derivatives."""
+    e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
+    r0, r2 = c[0] + z * e0, c[4] + z * e2
+    near_slope, far_slope = c[2] + z * e1 - r0, c[6] + z * e3 - r2
+    near = r0 + y * near_slope
+    across = r2 + y * far_slope - near
+    near_edge = e0 + y * (e1 - e0)
+    along = near_edge + x * (e2 + y * (e3 - e2) - near_edge)
+    return near + x * across, across, near_slope + x * (far_slope - near_slope), along
+
+
+@helper
 def _blend_points(image: np.ndarray, steps: tuple, cells: np.ndarray, fractions: np.ndarray, out: np.ndarray) -> None:
     x, y, z = fractions, fractions[ROW:], fractions[2 * ROW :]
     for n in range(0 if steps[0] else len(out)):
@@ -167,13 +180,7 @@ def slopes(image: np.ndarray, layout: np.ndarray, points: np.ndarray, out: np.nd
             values, slope = image[channel * layout[1, 0] :], derivatives[channel]
             part, dx, dy, dz = out[channel, at:], slope[0, at:], slope[1, at:], slope[2, at:]
             for n in range(count):
-                c = corners_at(values, cells[n], steps)
-                e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
-                r0, r1, r2, r3 = c[0] + z[n] * e0, c[2] + z[n] * e1, c[4] + z[n] * e2, c[6] + z[n] * e3
-                near, far = lerp(r0, r1, y[n]), lerp(r2, r3, y[n])
-                part[n], dx[n] = lerp(near, far, x[n]), far - near
-                dy[n] = lerp(r1 - r0, r3 - r2, x[n])
-                dz[n] = lerp(lerp(e0, e1, y[n]), lerp(e2, e3, y[n]), x[n])
+                part[n], dx[n], dy[n], dz[n] = with_slopes(corners_at(values, cells[n], steps), x[n], y[n], z[n])
             for axis in range(3 - len(points), 3):
                 row, part = points[axis - 3 + len(points), at:], slope[axis, at:]
                 last = np.float32(layout[0, axis + 1] - 1)

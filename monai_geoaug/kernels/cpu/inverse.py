@@ -2,33 +2,13 @@
 
 import numpy as np
 
+from monai_geoaug.kernels.cpu.gather import corners_at, with_slopes
 from monai_geoaug.kernels.cpu.jit import helper, kernel
 from monai_geoaug.kernels.cpu.maps import cell
+from monai_geoaug.kernels.plain import NEWTON_STEPS, RESCUE_STEPS, STALLED
 
 _ZERO, _HALF, _ONE, _TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
-_NEWTON_STEPS, _RESCUE_STEPS, _STALLED = 60, 200, 1e-4
 _RUN = 80  # Points that take a step together. Its rows of scratch space must not be a power of two apart.
-
-
-@helper
-def _eight(flat: np.ndarray, at: int, steps: tuple) -> tuple:
-    """One component of a field at the corners of a cell."""
-    i, j, k = steps
-    near = flat[at], flat[at + k], flat[at + j], flat[at + j + k]
-    return near + (flat[at + i], flat[at + i + k], flat[at + i + j], flat[at + i + j + k])  # noqa: RUF005
-
-
-@helper
-def _component(c: tuple, x: float, y: float, z: float) -> tuple:
-    """One component of the field within a cell, and its three derivatives."""
-    e0, e1, e2, e3 = c[1] - c[0], c[3] - c[2], c[5] - c[4], c[7] - c[6]
-    r0, r2 = c[0] + z * e0, c[4] + z * e2
-    near_slope, far_slope = c[2] + z * e1 - r0, c[6] + z * e3 - r2
-    near = r0 + y * near_slope
-    across = r2 + y * far_slope - near
-    near_edge = e0 + y * (e1 - e0)
-    along = near_edge + x * (e2 + y * (e3 - e2) - near_edge)
-    return near + x * across, across, near_slope + x * (far_slope - near_slope), along
 
 
 @helper
@@ -39,8 +19,8 @@ def _offset(sizes: tuple, p: tuple) -> np.uint32:
 
 
 @helper
-def _corners(flat: np.ndarray, at: int, steps: tuple, volume: int) -> tuple:
-    return _eight(flat, at, steps), _eight(flat, at + volume, steps), _eight(flat, at + volume + volume, steps)
+def _corners(flat: np.ndarray, at: int, steps: tuple, size: int) -> tuple:
+    return corners_at(flat, at, steps), corners_at(flat, at + size, steps), corners_at(flat, at + size + size, steps)
 
 
 @helper
@@ -54,9 +34,9 @@ def _step(corners: tuple, sizes: tuple, p: tuple, goal: tuple) -> tuple:
     _, x, in_x = cell(p[0], sizes[0])
     _, y, in_y = cell(p[1], sizes[1])
     _, z, in_z = cell(p[2], sizes[2])
-    u, a0, a1, a2 = _component(corners[0], x, y, z)
-    v, b0, b1, b2 = _component(corners[1], x, y, z)
-    w, c0, c1, c2 = _component(corners[2], x, y, z)
+    u, a0, a1, a2 = with_slopes(corners[0], x, y, z)
+    v, b0, b1, b2 = with_slopes(corners[1], x, y, z)
+    w, c0, c1, c2 = with_slopes(corners[2], x, y, z)
     a0, a1, a2 = a0 * in_x + _ONE, a1 * in_y, a2 * in_z
     b0, b1, b2 = b0 * in_x, b1 * in_y + _ONE, b2 * in_z
     c0, c1, c2 = c0 * in_x, c1 * in_y, c2 * in_z + _ONE
@@ -83,7 +63,7 @@ def _converge(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tupl
     if not error < _ONE:  # The rows before belong to another plane.
         p = goal
         dx, dy, dz, error = _newton(flat, sizes, steps, p, goal)
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(NEWTON_STEPS):
         length = max(abs(dx), abs(dy), abs(dz))
         if length < limit:
             break
@@ -94,10 +74,10 @@ def _converge(flat: np.ndarray, sizes: tuple, steps: tuple, p: tuple, goal: tupl
             p, (dx, dy, dz, error) = trial, result
         else:
             dx, dy, dz = _HALF * dx, _HALF * dy, _HALF * dz
-    if not error > _STALLED:
+    if not error > STALLED:
         return p[0] + dx, p[1] + dy, p[2] + dz
     p = goal
-    for _ in range(_RESCUE_STEPS):
+    for _ in range(RESCUE_STEPS):
         dx, dy, dz, _ = _newton(flat, sizes, steps, p, goal)
         length = max(abs(dx), abs(dy), abs(dz))
         share = _HALF / max(length, _ONE)

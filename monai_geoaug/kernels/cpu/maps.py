@@ -63,19 +63,6 @@ def upsample_rows(
 
 
 @kernel
-def affine_rows(affine: np.ndarray, shape: tuple, first: int, out: np.ndarray) -> None:
-    """Fill the (3, n) ``out`` with ``affine(voxel)`` for whole rows of a grid, from row ``first`` on."""
-    _, height, width = shape
-    for row in range(out.shape[1] // width):
-        i, j = divmod(first + row, height)
-        for axis in range(3):
-            origin = np.float32(affine[axis, 0] * i + affine[axis, 1] * j + affine[axis, 3])
-            slope, to = np.float32(affine[axis, 2]), np.uint64(row * width)
-            for k in range(width):
-                out[axis, to + np.uint64(k)] = origin + slope * np.float32(k)
-
-
-@kernel
 def transform(affine: np.ndarray, points: np.ndarray) -> None:
     """Apply an affine to (3, n) points in place."""
     a, x, y, z = affine.astype(np.float32), points[0], points[1], points[2]
@@ -91,19 +78,9 @@ def transform(affine: np.ndarray, points: np.ndarray) -> None:
         z[n] = a2[0] * p + a2[1] * q + a2[2] * r + a2[3]
 
 
-@helper
-def _solid(matrix: np.ndarray) -> np.ndarray:
-    solid, lacking = np.eye(4), 4 - len(matrix)
-    for i in range(len(matrix)):
-        for j in range(len(matrix)):
-            solid[lacking + i, lacking + j] = matrix[i, j]
-    return solid
-
-
 @kernel
 def row_plan(before: np.ndarray, after: np.ndarray, field: np.ndarray, shape: tuple) -> tuple:
     """Whether a grid's axes are the lattice's, in any order, and if so the first arguments of ``upsample_rows``."""
-    before, after, lacking = _solid(before), _solid(after), 3 - len(field)
     order, scales, affine, parallel = np.zeros(3, np.int64), np.zeros((3, 2)), np.zeros((4, 4)), True
     for axis in range(3):
         reach = np.abs(before[:3, axis])
@@ -114,7 +91,7 @@ def row_plan(before: np.ndarray, after: np.ndarray, field: np.ndarray, shape: tu
         for j in range(4):
             for k in range(4):
                 affine[i, j] += after[i, k] * before[k, j]
-    sizes = field.shape[1:]
+    sizes, lacking = field.shape[1:], 3 - len(field)
     strides, flat = (sizes[1] * sizes[2], sizes[2], 1), field.reshape(len(field), -1)
     turned = np.zeros((3, sizes[order[0]], sizes[order[1]], sizes[order[2]]), np.float32)
     a, b, c = np.uint64(strides[order[0]]), np.uint64(strides[order[1]]), np.uint64(strides[order[2]])
@@ -123,6 +100,7 @@ def row_plan(before: np.ndarray, after: np.ndarray, field: np.ndarray, shape: tu
             for j in range(turned.shape[2]):
                 for k in range(turned.shape[3]):
                     turned[lacking + part, i, j, k] = flat[part, np.uint64(i) * a + np.uint64(j) * b + np.uint64(k) * c]
-    after[:3, 3] = 0
-    transform(after, turned.reshape(3, -1))
+    linear = after.copy()
+    linear[:3, 3] = 0
+    transform(linear, turned.reshape(3, -1))
     return parallel, turned, scales, affine

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.kernels.cpu import gather, inverse, maps, threads
-from monai_geoaug.kernels.cpu.arrays import as_array, flat, three_axes
+from monai_geoaug.kernels.cpu.arrays import as_array, flat, solid_affine, three_axes
 from monai_geoaug.kernels.cpu.sampling import Reader, storage
 from monai_geoaug.kernels.types import LatticeMap, Source
 
 _SLAB_VOXELS = 1 << 15  # A slab's coordinates stay in the second-level cache.
 _VOXEL_TOLERANCE = 0.03  # Newton's last step may be this long; the error after it is far smaller.
 _CELL_TOLERANCE = 1e-3
+_NO_FIELD = np.zeros((3, 1, 1, 1), np.float32), np.zeros((3, 2))
 
 
 def _solid_field(displacement: Tensor) -> np.ndarray:
@@ -27,15 +28,9 @@ def _solid_field(displacement: Tensor) -> np.ndarray:
     return solid
 
 
-def _solid_affine(matrix: np.ndarray) -> np.ndarray:
-    solid = np.eye(4)
-    solid[-len(matrix) :, -len(matrix) :] = matrix
-    return solid
-
-
 def _point_mapper(mapping: LatticeMap, tolerance: float) -> Callable[[np.ndarray, int], None]:
     """A function that sends (3, n) lattice coordinates, in rows of a given width, on through the map in place."""
-    field, after = _solid_field(mapping.displacement), _solid_affine(mapping.after)
+    field, after = _solid_field(mapping.displacement), solid_affine(mapping.after)
     stored, no_fill = storage(torch.from_numpy(field)), np.zeros(1, np.float32)
 
     def send(points: np.ndarray, width: int) -> None:
@@ -53,24 +48,24 @@ def _point_mapper(mapping: LatticeMap, tolerance: float) -> Callable[[np.ndarray
 def map_points(mapping: LatticeMap, points: Tensor) -> Tensor:
     solid = np.zeros((3, points[0].numel()), np.float32)
     solid[-len(points) :] = flat(points, 1)
-    maps.transform(_solid_affine(mapping.before), solid)
+    maps.transform(solid_affine(mapping.before), solid)
     _point_mapper(mapping, _CELL_TOLERANCE)(solid, solid.shape[1])
     return torch.from_numpy(solid[-len(points) :]).view(points.shape)
 
 
 def _row_locator(mapping: LatticeMap, shape: tuple[int, ...]) -> Callable[[int, np.ndarray], None]:
     """A function that fills a (3, n) array with the mapped positions of whole rows, from a given row on."""
+    before = solid_affine(mapping.before)
     if not mapping.inverted:
-        field, matrices = three_axes(as_array(mapping.displacement)), map(np.ascontiguousarray, mapping[::2])
-        parallel, *plan = maps.row_plan(*matrices, field, shape)
+        field = three_axes(as_array(mapping.displacement))
+        parallel, *plan = maps.row_plan(before, solid_affine(mapping.after), field, shape)
         if parallel:
             return functools.partial(maps.upsample_rows, *plan, 3 - len(field), shape)
-    before = _solid_affine(mapping.before)
     voxels_per_cell = np.abs(mapping.after[:-1, :-1]).sum(1).max()
     send = _point_mapper(mapping, _VOXEL_TOLERANCE / max(voxels_per_cell, 3.0))
 
     def locate_rows(first: int, out: np.ndarray) -> None:
-        maps.affine_rows(before, shape, first, out)
+        maps.upsample_rows(*_NO_FIELD, before, 0, shape, first, out)
         send(out, shape[2])
 
     return locate_rows

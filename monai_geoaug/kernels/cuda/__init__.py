@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monai_geoaug.kernels.accumulation import Accumulate
 from monai_geoaug.kernels.cuda import table, warping
-from monai_geoaug.kernels.types import LatticeMap, Source
+from monai_geoaug.kernels.types import Accumulate, LatticeMap, Source
 
 BLOCKS = frozendict({False: 256, True: 128})
 """Voxels to a program, by whether the map is inverted: Newton's method needs a thread's registers for one voxel."""

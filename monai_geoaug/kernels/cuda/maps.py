@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
+from monai_geoaug.kernels import plain
 from monai_geoaug.kernels.cuda.table import AFTER, BEFORE, FIELD
 
-_NEWTON_STEPS, _RESCUE_STEPS = tl.constexpr(60), tl.constexpr(200)
+_NEWTON_STEPS, _RESCUE_STEPS, _STALLED = map(tl.constexpr, (plain.NEWTON_STEPS, plain.RESCUE_STEPS, plain.STALLED))
 _CONVERGED = tl.constexpr(1e-3)  # A step, in cells.
-_STALLED = tl.constexpr(1e-4)  # A squared miss, in cells.
 
 
 @triton.jit
@@ -23,16 +23,8 @@ def corners(first: tl.tensor, steps: tl.tuple) -> tl.tuple:
     """The values at the eight corners of each cell, first axis slowest."""
     i, j, k = steps
     a, b, c, d = first, first + j, first + i, first + (i + j)
-    return (
-        tl.load(a),
-        tl.load(a + k),
-        tl.load(b),
-        tl.load(b + k),
-        tl.load(c),
-        tl.load(c + k),
-        tl.load(d),
-        tl.load(d + k),
-    )
+    near = tl.load(a), tl.load(a + k), tl.load(b), tl.load(b + k)
+    return near + (tl.load(c), tl.load(c + k), tl.load(d), tl.load(d + k))  # noqa: RUF005
 
 
 @triton.jit
