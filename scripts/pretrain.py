@@ -9,7 +9,7 @@ from monai.transforms import Lambdad
 
 from benchmarks.data import VENTRICLES, files
 from monai_geoaug import GeodesicSubspace, RegistrationSettings, ShapeStatistics
-from monai_geoaug.io import stem
+from monai_geoaug.io.files import stem
 
 FOLDER = Path(__file__).parents[1] / "monai_geoaug" / "models" / "pretrained"
 

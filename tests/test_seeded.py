@@ -24,7 +24,7 @@ def tied(name):
     model = geo.load_model(name if "-" in name else RELEASED / f"{name}.safetensors")
     if isinstance(model, geo.ShapeStatistics):
         (case,) = geo.report.cases.template_cases(model)
-        image, tie = case.image, {"geodesic_tie": case.tie.to_tensor()}
+        image, tie = case.scan.source, {"geodesic_tie": case.tie.to_tensor()}
     else:
         image, tie = read_image(RELEASED / "scan.nii.gz").float(), {}
     image = like(image, values(image) / image.max())

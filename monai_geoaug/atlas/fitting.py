@@ -43,12 +43,11 @@ def _task(cohort: Cohort, template: Any, settings: Sequence[Any]) -> dict[str, s
         else (cohort.file_fingerprint(n), cohort.file_fingerprint(n, label=True))
         for n in range(len(cohort))
     ]
-    names = [(cohort.scan_id(n), cohort.group(n)) for n in range(len(cohort))]
     # Machines round differently, so a transform is judged by the gist of one result.
     first = cohort[0].image
     given = template if isinstance(template, Mapping) else {} if template is None else {None: template}
     return {
-        "data": cache_key(scans, names),
+        "data": cache_key(scans, cohort.ids, cohort.groups),
         "transforms": cache_key(tuple(first.shape), f"{first.double().square().mean():.2e}"),
         "templates": cache_key({group_name(name): as_scan(image).image for name, image in given.items()}),
         "settings": cache_key(settings),
@@ -115,10 +114,8 @@ class CohortFitter:
         return subject if labels else replace(subject, label=None)
 
     def run(self, template: Any = None) -> FittedCohort:
-        groups = sorted(
-            {self.cohort.group(n) for n in range(len(self.cohort))}, key=lambda name: (len(name or ""), name)
-        )
-        members = [[n for n in range(len(self.cohort)) if self.cohort.group(n) == name] for name in groups]
+        groups = sorted(set(self.cohort.groups), key=lambda name: (len(name or ""), name))
+        members = [[n for n, own in enumerate(self.cohort.groups) if own == name] for name in groups]
         for name, own in zip(groups, members, strict=True):
             if len(own) < 2:
                 raise ValueError(

@@ -60,7 +60,7 @@ def row_in(fit: FittedCohort, cohort: Cohort, index: int) -> int | None:
     """``row_of`` for a scan of a cohort, which is read only if its file does not tell."""
     row, given = fit.find([cohort.file_fingerprint(index)]), cohort.given(index)
     row = row_of(fit, given) if row is None and given is not None else row
-    return row_of(fit, cohort.image(index), cohort.scan_id(index)) if row is None else row
+    return row_of(fit, cohort.image(index), cohort.ids[index]) if row is None else row
 
 
 def was_fitted(fit: FittedCohort, cohort: Cohort, index: int) -> bool:
@@ -68,4 +68,4 @@ def was_fitted(fit: FittedCohort, cohort: Cohort, index: int) -> bool:
     if cohort.file_fingerprint(index) in fit.fingerprints:
         return True
     image = cohort.image(index)
-    return row_of(fit, image, cohort.scan_id(index)) is not None or not fit.fingerprints.isdisjoint(contents(image))
+    return row_of(fit, image, cohort.ids[index]) is not None or not fit.fingerprints.isdisjoint(contents(image))

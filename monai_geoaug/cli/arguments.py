@@ -82,6 +82,11 @@ def add_draws(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--references", metavar="DATA", help="a pairwise model's training data, for unseen scans")
 
 
+def given(args: argparse.Namespace, names: str) -> dict[str, Any]:
+    """Those of these options that have a value, as keyword arguments."""
+    return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
+
+
 def model_of(args: argparse.Namespace) -> Model:
     model = RandomGeodesics() if args.model == "random" else load_model(args.model)
     if getattr(args, "references", None) is None:
@@ -101,7 +106,7 @@ def data_of(args: argparse.Namespace, model: Model | None = None) -> Any:
     entries = listed(data, model) if data else []
     if len(entries) != 1:
         raise ValueError("--label goes with a single scan. For more, use a folder with images/ and labels/.")
-    return [{image_key: entries[0]["image"], label_key: Path(args.label).absolute()}]
+    return [{image_key: entries[0].image, label_key: Path(args.label).absolute()}]
 
 
 def inputs_of(args: argparse.Namespace) -> Iterator[str]:

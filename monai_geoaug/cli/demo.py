@@ -2,18 +2,16 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from monai.transforms import Compose, EnsureChannelFirstd, LoadImaged
+from monai.transforms import Compose
 
 from monai_geoaug.cli import arguments
-from monai_geoaug.cli.outputs import check_outputs, files_in
-from monai_geoaug.io import Cohort, files, read_image
+from monai_geoaug.cli.outputs import check_outputs
+from monai_geoaug.io import Scan, as_scan
 from monai_geoaug.io.phantoms import write_phantoms
-from monai_geoaug.io.scan import labelled, scan_of
 from monai_geoaug.models import GeodesicSubspace, Model, load_model
 from monai_geoaug.report.cases import listed, template_cases
 from monai_geoaug.report.planes import layout_of, plane_through
@@ -52,7 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sheet.format_of(args.output)
-    given = listed(args.data, fold=args.fold) if args.data else []
+    entries = listed(args.data, fold=args.fold) if args.data else []
+    given = [{"image": entry.image, "label": entry.label} for entry in entries]
     # The demo may be run again: a file of its own name is its own.
     check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite or args.output == Path(_PICTURE))
     with tempfile.TemporaryDirectory() as folder:
@@ -61,32 +60,26 @@ def run(args: argparse.Namespace) -> None:
         model = GeodesicSubspace.fit(
             items, label_affine=args.label_affine, device=args.device, seed=args.seed, progress=not args.quiet
         )
-        item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: "label" in item)
-        keys = [key for key in ("image", "label") if key in item]
-        scan = Cohort([item], label_affine=args.label_affine)[0]
+        item = max((items[n] for n in model.fitted.targets[0]), key=lambda item: item["label"] is not None)
+        scan = as_scan(item["image"], label=item["label"], label_affine=args.label_affine)
+        keys = ["image"] if scan.label is None else ["image", "label"]
         heading = f"{heading_of(scan.name) if given else 'A phantom'}, with a model fitted on {len(items)} scans"
-        shown = [original(scan), *_augmented({key: item[key] for key in keys}, model, args)]
+        shown = [original(scan), *_augmented(scan, keys, model, args)]
         fitted = strip(heading, scan, shown, plane_through(scan, layout_of(scan)))
     sheet.draw([fitted, _pretrained(args.seed)]).write(args.output)
     print(f"\nThe picture is at {args.output.absolute()}\n")
     print(_SNIPPET.format(keys=str(keys).replace("'", '"')))
 
 
-def _augmented(item: Mapping[str, Any], model: Model, args: argparse.Namespace) -> Iterator[Shown]:
-    keys, name = list(item), files.paths_in(item["image"])[0]
-    if all(files.suffix(path) in files.NIFTI for path in files_in([item])):
-        loading: list[Any] = [LoadImaged(keys), EnsureChannelFirstd(keys)]
-    else:  # For other formats LoadImaged may need packages that are not installed.
-        loading = [lambda data: {key: read_image(data[key]) for key in keys}]
+def _augmented(scan: Scan, keys: list[str], model: Model, args: argparse.Namespace) -> Iterator[Shown]:
     deform = RandGeodesicDeformd(keys, model=model, prob=1.0, t_range=_T_RANGE, label_affine=args.label_affine)
-    pipeline = Compose([*loading, deform]).set_random_state(args.seed)
+    pipeline = Compose([deform]).set_random_state(args.seed)
     for n in range(_SAMPLES):
-        result = pipeline(item)
-        scan = scan_of(result["image"], name)
-        scan = labelled(scan, result["label"], name, args.label_affine) if "label" in result else scan
+        result = pipeline({"image": scan.source, "label": scan.label_source})
         deformation = deform.deformation_of(result["image"])
         assert deformation is not None  # No call is skipped.
-        yield Shown(f"sample {n + 1}", scan, deformation)
+        sample = as_scan(result["image"], scan.name, result["label"], args.label_affine)
+        yield Shown(f"sample {n + 1}", sample, deformation)
 
 
 def _pretrained(seed: int) -> Strip:

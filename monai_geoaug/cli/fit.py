@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from monai_geoaug.cli import arguments
+from monai_geoaug.cli.arguments import given
 from monai_geoaug.cli.outputs import check_outputs
 from monai_geoaug.geometry import GaussianMetric, Metric, SobolevMetric
 from monai_geoaug.models import GeodesicSubspace
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.mgaug import MGAug, TrainingSettings
+from monai_geoaug.models.mgaug.settings import MOST_MODES, MOST_STEPS
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.similarity import MEASURES
 
@@ -34,12 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=list(_OWN), default="subspace", help="default: subspace")
     add("--strategy", choices=["atlas", "pairwise"], help="for a subspace (default: atlas)")
     add("--num-modes", type=_num_modes, metavar="N", help="the Gaussians in MGAug's mixture (default: auto)")
-    add(
-        "--steps",
-        type=count(0, 10**7),
-        metavar="N",
-        help=f"MGAug's training steps (default: {TrainingSettings().steps})",
-    )
+    add("--steps", type=count(0, MOST_STEPS), metavar="N", help=f"MGAug's steps (default: {TrainingSettings().steps})")
     add("--max-scans", type=count(2, 10**7), metavar="N", help="how many scans may shape the template and be targets")
     add("--template", metavar="FILE", help="an image to use rather than estimate one")
 
@@ -62,27 +59,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _num_modes(text: str) -> int | str:
-    return text if text == "auto" else arguments.at_least(1, 1000)(text)
-
-
-def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
-    return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
+    return text if text == "auto" else arguments.at_least(1, MOST_MODES)(text)
 
 
 def _fitted(data: Any, args: argparse.Namespace) -> FittedModel:
     default = MGAug.default_settings if args.method == "mgaug" else RegistrationSettings()
-    settings = replace(default, metric=_METRICS.get(args.metric, default.metric), **_given(args, _SETTINGS))
-    shared = {"settings": settings, "progress": not args.quiet, **_given(args, _SHARED)}
+    settings = replace(default, metric=_METRICS.get(args.metric, default.metric), **given(args, _SETTINGS))
+    shared = {"settings": settings, "progress": not args.quiet, **given(args, _SHARED)}
     if args.method == "mgaug":
-        return MGAug.fit(
-            data, training=TrainingSettings(**_given(args, "steps")), **_given(args, "num_modes"), **shared
-        )
-    return GeodesicSubspace.fit(data, **_given(args, "strategy"), **shared)
+        return MGAug.fit(data, training=TrainingSettings(**given(args, "steps")), **given(args, "num_modes"), **shared)
+    return GeodesicSubspace.fit(data, **given(args, "strategy"), **shared)
 
 
 def run(args: argparse.Namespace) -> None:
     for method, names in _OWN.items():
-        if method != args.method and (stray := list(_given(args, names))):
+        if method != args.method and (stray := list(given(args, names))):
             raise ValueError(f"--{stray[0].replace('_', '-')} is for --method {method}.")
     data, writes = arguments.data_of(args), int(os.environ.get("RANK", 0)) == 0
     if writes:

@@ -3,20 +3,24 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from monai_geoaug.io import output_suffix, stem
-from monai_geoaug.io.files import paths_in, suffix, visible
+from monai_geoaug.io.files import first_path, paths_in, stem, suffix, visible
+from monai_geoaug.io.writing import output_suffix
+from monai_geoaug.report.cases import Entry
 
 _FIRST_CHANNEL = "_0000"
 _COPY = re.compile(r"(.*_aug\d{3,})(_\d{4})?(\.seg)?")
 
 
-class Files(NamedTuple):
-    """Where one deformed copy of a scan goes."""
+class Copy(NamedTuple):
+    """One deformed copy of a scan, and where it goes."""
 
+    entry: Entry
+    case_name: str
+    number: int
     images: list[Path]
     labels: list[Path]
     fields: list[Path]
@@ -26,18 +30,30 @@ class Files(NamedTuple):
         return [*self.images, *self.labels, *(self.fields if fields else ())]
 
 
-def _is_nnunet(entries: Sequence[Mapping[str, Any]]) -> bool:
-    return all(stem(paths_in(entry["image"])[0]).endswith(_FIRST_CHANNEL) for entry in entries)
-
-
-def case_names(entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each scan's name. Where files share one, as every ``t1.nii.gz`` does, their folders' names go in front."""
-    counts = {len(paths_in(entry["image"])): paths_in(entry["image"])[0] for entry in entries}
+def copies_of(entries: Sequence[Entry], count: int, folder: Path) -> Iterator[Copy]:
+    counts = {len(paths_in(entry.image)): first_path(entry.image) for entry in entries}
     if len(counts) > 1:
         (few, first), (many, second) = sorted(counts.items())[:2]
         raise ValueError(f"{first} has {few} channel file(s), but {second} has {many}. Write them to separate folders.")
-    paths = [Path(os.path.abspath(paths_in(entry["image"])[0])) for entry in entries]
-    tail = _FIRST_CHANNEL if _is_nnunet(entries) else ""
+    paths = [Path(os.path.abspath(first_path(entry.image))) for entry in entries]
+    is_nnunet = all(stem(path).endswith(_FIRST_CHANNEL) for path in paths)
+    for entry, case in zip(entries, _case_names(paths, _FIRST_CHANNEL if is_nnunet else ""), strict=True):
+        for number in range(count):
+            name = f"{case}_aug{number:03d}"
+            images = _channels(folder / "images" / name, paths_in(entry.image), numbered=is_nnunet)
+            labels = _channels(folder / "labels" / name, paths_in(entry.label), numbered=False)
+            fields = [folder / "fields" / f"{name}_{kind}.nii.gz" for kind in ("warp", "inverse_warp")]
+            yield Copy(entry, case, number, images, labels, fields, folder / ".sources" / f".{name}")
+
+
+def _channels(base: Path, sources: Sequence[str], *, numbered: bool) -> list[Path]:
+    """Several files get nnU-Net's channel numbers, and a lone one if it is to be ``numbered``."""
+    tails = [f"_{n:04d}" if numbered or len(sources) > 1 else "" for n in range(len(sources))]
+    return [Path(f"{base}{tail}{output_suffix(source)}") for tail, source in zip(tails, sources, strict=True)]
+
+
+def _case_names(paths: Sequence[Path], tail: str) -> list[str]:
+    """Each scan's name. Where files share one, as every ``t1.nii.gz`` does, their folders' names go in front."""
     for depth in range(max(len(path.parts) for path in paths)):
         names = [
             "_".join([*path.parent.parts[1:][::-1][:depth][::-1], stem(path)]).removesuffix(tail) for path in paths
@@ -50,26 +66,10 @@ def case_names(entries: Sequence[Mapping[str, Any]]) -> list[str]:
     raise ValueError(f"{twice} is listed twice, or beside a file of the same name. List it once, or rename one.")
 
 
-def files_for(entry: Mapping[str, Any], name: str, number: int, folder: Path) -> Files:
-    copy = f"{name}_aug{number:03d}"
-
-    def under(key: str) -> list[Path]:
-        sources = paths_in(entry.get(key))
-        # A lone channel keeps nnU-Net's number only where that was taken off the name.
-        numbered = len(sources) > 1 or (key == "image" and not name.endswith(stem(sources[0])))
-        return [
-            folder / f"{key}s" / f"{copy}{f'_{n:04d}' if numbered else ''}{output_suffix(source)}"
-            for n, source in enumerate(sources)
-        ]
-
-    warps = [folder / "fields" / f"{copy}_{kind}.nii.gz" for kind in ("warp", "inverse_warp")]
-    return Files(under("image"), under("label"), warps, folder / ".sources" / f".{copy}")
-
-
-def others_in(folder: Path, copies: Sequence[Files]) -> list[Path]:
+def others_in(folder: Path, copies: Sequence[Copy]) -> list[Path]:
     """The files in a folder that would be taken for parts of these copies: in another format, or an earlier label."""
-    ours = {path for files in copies for path in files.paths()}
-    names = {files.record.name[1:].casefold() for files in copies}
+    ours = {path for copy in copies for path in copy.paths()}
+    names = {copy.record.name[1:].casefold() for copy in copies}
     numbered = stem(copies[0].images[0]).endswith(_FIRST_CHANNEL)
     others = []
     for part in filter(Path.is_dir, (folder / "images", folder / "labels")):

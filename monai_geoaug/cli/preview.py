@@ -29,14 +29,6 @@ def run(args: argparse.Namespace) -> None:
     model = arguments.model_of(args)
     data = arguments.data_of(args, model)
     check_outputs([args.output], arguments.inputs_of(args), overwrite=args.overwrite)
-    names = ["num_scans", "num_samples", "sweep", "t_range", "num_targets", "plane", "channel", "window", "seed"]
-    preview(
-        model,
-        data,
-        args.output,
-        label_affine=args.label_affine,
-        device=args.device,
-        progress=not args.quiet,
-        **{name: getattr(args, name) for name in names},
-    )
+    options = "num_scans num_samples sweep t_range num_targets plane channel window seed label_affine device"
+    preview(model, data, args.output, progress=not args.quiet, **arguments.given(args, options))
     print(f"Wrote {args.output}")

@@ -67,13 +67,16 @@ class Executor:
     def ranks(self) -> int:
         return 1 if self.group is None else distributed.get_world_size(self.group)
 
+    def bar(self, title: str, total: int, unit: str) -> tqdm:
+        return tqdm(desc=title, total=total, unit=unit, disable=not self.progress or self.rank > 0)
+
     def map[Result](
         self, title: str, task: Callable[[Sequence[int]], Result], items: Sequence[int], batch: int
     ) -> Iterator[tuple[Sequence[int], Result]]:
         """Each batch of items with its ``task``, in order. Every process takes a share, and gets all the results."""
         batches = list(map(list, itertools.batched(items, batch, strict=False)))
         total, step = sum(map(len, batches[self.rank :: self.ranks])), _TURN * self.ranks
-        with tqdm(desc=title, total=total, unit="scan", disable=not self.progress or self.rank > 0) as bar:
+        with self.bar(title, total, "scan") as bar:
 
             def counted(members: Sequence[int]) -> Result:
                 result = task(members)

@@ -11,12 +11,11 @@ from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine
 from monai_geoaug.io import files
 from monai_geoaug.io.fingerprints import group_name, of_id, of_path
-from monai_geoaug.io.formats.headers import check_exists
 from monai_geoaug.io.identity import recorded_fingerprints
 from monai_geoaug.io.listing import discovery
 from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.io.preprocessing import Preprocessing
-from monai_geoaug.io.scan import Scan, labelled, load_image, scan_of
+from monai_geoaug.io.scan import Scan, as_scan, load_image
 
 
 class Cohort:
@@ -32,6 +31,11 @@ class Cohort:
         fold: the fold to hold out, or ``"all"``. Data with folds needs it.
         label_affine: where a label lies that has its image's shape and another header.
         labels: whether scans get their segmentations. If not, one is read only for a transform that lists its key.
+
+    Attributes:
+        ids: each scan's id, or None.
+        groups: each scan's class, as ``group_name`` writes it, or None.
+        preprocessed: whether a transform stands between the data and the scans.
     """
 
     def __init__(
@@ -59,27 +63,27 @@ class Cohort:
             given_dicts=isinstance(entries[0], Mapping),
             labels=labels,
         )
+        self.preprocessed = bool(self._preprocess.steps)
         # A dictionary transform may assemble the image from other keys.
-        if not (self._preprocess.steps and self._preprocess.on_dicts):
+        if not (self.preprocessed and self._preprocess.on_dicts):
             discovery.require(self._items, image_key, "image_key")
-        self._ids, self._groups = self._names_under(id_key, "id_key"), self._names_under(class_key, "class_key")
+        self.ids, self.groups = self._names_under(id_key, "id_key"), self._names_under(class_key, "class_key")
         first: dict[str | None, int] = {}
-        for index, (item, scan_id) in enumerate(zip(self._items, self._ids, strict=True)):
+        for index, (item, scan_id) in enumerate(zip(self._items, self.ids, strict=True)):
             if scan_id is not None and first.setdefault(scan_id, index) != index:
                 raise ValueError(
                     f"{self.name(first[scan_id])} and {self.name(index)} have the same {id_key!r}, {scan_id!r}. "
                     "id_key must be unique to each scan."
                 )
-            is_class = _is_class(item.get(label_key))
-            if class_key == label_key or (is_class and not labels):
+            if class_key == label_key or (is_class(item.get(label_key)) and not labels):
                 item.pop(label_key, None)
-            elif is_class:
+            elif is_class(item.get(label_key)):
                 raise ValueError(
                     f"The {label_key!r} of {self.name(index)} is {item[label_key]!r}: a class, not a segmentation. "
                     f"Pass class_key={label_key!r} to deform each scan within its class."
                 )
-            for path in self._paths(index, image_key) + (self._paths(index, label_key) if labels else []):
-                check_exists(path)
+            for path in files.paths_in(item.get(image_key)) + files.paths_in(item.get(label_key) if labels else None):
+                files.check_exists(path)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -88,24 +92,14 @@ class Cohort:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Scan:
-        name = self.name(index)
-        item = self._preprocess(self._items[index], name)
-        scan = scan_of(load_image(item[self._image_key], name), name)
-        if self._labels and self._label_key in item:
-            label_name = next(iter(self._paths(index, self._label_key)), f"the label of {name}")
-            scan = labelled(
-                scan, load_image(item[self._label_key], label_name, "label"), label_name, self._label_affine
-            )
-        return replace(scan, scan_id=self._ids[index], group=self._groups[index])
+        item = self._preprocess(self._items[index], self.name(index))
+        label = item.get(self._label_key) if self._labels else None
+        scan = as_scan(item[self._image_key], self.name(index), label, self._label_affine)
+        return replace(scan, scan_id=self.ids[index], group=self.groups[index])
 
     def name(self, index: int) -> str:
         """What messages call the scan: its path as typed, or its place in ``data``."""
-        return next(iter(self._paths(index, self._image_key)), f"data[{index}]")
-
-    @property
-    def preprocessed(self) -> bool:
-        """Whether a transform stands between the data and the scans."""
-        return bool(self._preprocess.steps)
+        return files.first_path(self._items[index].get(self._image_key), f"data[{index}]")
 
     def in_memory(self, index: int) -> bool:
         return isinstance(self._items[index].get(self._image_key), Image)
@@ -118,24 +112,15 @@ class Cohort:
         """The scan's image after preprocessing, unchecked."""
         return load_image(self._preprocess(self._items[index], self.name(index))[self._image_key], self.name(index))
 
-    def scan_id(self, index: int) -> str | None:
-        return self._ids[index]
-
-    def group(self, index: int) -> str | None:
-        return self._groups[index]
-
     def file_fingerprint(self, index: int, *, label: bool = False) -> str | None:
         """That of the scan's file or of its label's, if it has one. No voxel is read."""
-        return of_path(next(iter(self._paths(index, self._label_key if label else self._image_key)), ""))
+        return of_path(files.first_path(self._items[index].get(self._label_key if label else self._image_key)))
 
     def fingerprints(self, index: int, scan: Scan) -> list[str]:
         """All by which a model is to recognise ``scan``, which is ``self[index]``."""
-        path = next(iter(self._paths(index, self._image_key)), file_name(scan.source))
+        path = files.first_path(self._items[index].get(self._image_key), file_name(scan.source))
         by_id = [] if scan.scan_id is None else [of_id(scan.scan_id)]
         return by_id + recorded_fingerprints(self.given(index), path, scan.source)
-
-    def _paths(self, index: int, key: str) -> list[str]:
-        return files.paths_in(self._items[index].get(key))
 
     def _names_under(self, key: str | None, argument: str) -> list[str | None]:
         if key is None:
@@ -144,9 +129,10 @@ class Cohort:
         return [group_name(item[key]) for item in self._items]
 
 
-def _is_class(label: Any) -> bool:
+def is_class(label: Any) -> bool:
+    """Whether a label is the class of its whole scan, rather than a segmentation."""
     if isinstance(label, str):
         return not files.names_file(label)
     if isinstance(label, list | tuple):
-        return all(map(_is_class, label))
+        return all(map(is_class, label))
     return label.ndim <= 1 if isinstance(label, Image) else isinstance(label, numbers.Number | np.generic)

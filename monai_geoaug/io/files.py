@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,11 @@ def paths_in(value: Any) -> list[str]:
     """The paths in a value that is a path or a list of paths, as typed; none for any other value."""
     values = value if isinstance(value, list | tuple) else [value]
     return [os.fspath(path) for path in values] if all(isinstance(path, PathLike) for path in values) else []
+
+
+def first_path(value: Any, otherwise: str = "") -> str:
+    """The path by which a scan is named: that of its first channel."""
+    return next(iter(paths_in(value)), otherwise)
 
 
 def names_file(text: str) -> bool:
@@ -79,6 +84,27 @@ def parts(path: PathLike) -> list[Path]:
     else:
         names = []
     return [path, *(path.parent / name for name in names if (path.parent / name).is_file())]
+
+
+def check_exists(path: str) -> None:
+    if not os.path.exists(os.path.expanduser(path)):
+        raise FileNotFoundError(f"{path} does not exist. Relative paths start from {os.getcwd()}.")
+
+
+def check_not_inputs(outputs: Iterable[PathLike], inputs: Iterable[str]) -> None:
+    """Raise if an output is a file of one of the inputs, under any spelling of its path or through a link."""
+    if not (taken := {_inode(path): path for path in map(os.path.expanduser, outputs) if os.path.exists(path)}):
+        return
+    for source in filter(os.path.exists, map(os.path.expanduser, inputs)):
+        # A folder is an input for its slices, and not for a model or a picture that lies among them.
+        for part in filter(is_dicom, parts(source)) if os.path.isdir(source) else parts(source):
+            if path := taken.get(_inode(part)):
+                raise FileExistsError(f"{path} is one of the inputs, which are never replaced. Choose another output.")
+
+
+def _inode(path: PathLike) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def unwrapped(error: BaseException) -> BaseException:

@@ -15,7 +15,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from monai_geoaug.geometry.images import voxels
 from monai_geoaug.io import files
 from monai_geoaug.io.formats import dicom, nrrds, pictures, sitk
-from monai_geoaug.io.formats.headers import check_exists, check_header, check_series, load_header
+from monai_geoaug.io.formats.headers import check_header, check_series, load_header
 
 
 def read_image(path: files.PathLike | Sequence[files.PathLike], kind: files.Kind = None) -> MetaTensor:
@@ -55,7 +55,7 @@ def file_layout(values: Any, like: MetaTensor) -> Any:
 
 
 def _read_file(path: str, kind: files.Kind) -> tuple[np.ndarray, dict]:
-    check_exists(path)
+    files.check_exists(path)
     with files.reading(path):
         array, meta = _decode(os.path.expanduser(path), kind)
         if array.dtype.names:  # NIfTI's RGB.

@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from torch import Tensor
 
 from monai_geoaug.geometry.grid import Grid
-from monai_geoaug.geometry.images import Image, in_dims, voxels
+from monai_geoaug.geometry.images import Image, file_name, in_dims, voxels
 from monai_geoaug.geometry.provenance import LabelAffine, companion_grid, lacks_channels
 from monai_geoaug.io import files
 from monai_geoaug.io.labels import class_map
@@ -30,6 +30,7 @@ class Scan:
         source: the image as it was given or preprocessed, with its metadata.
         label: (*label_grid.shape) int32 classes, with background 0.
         label_grid: where the label's voxels lie.
+        label_source: the label as it was given or read, with its channels and its metadata.
         scan_id: its id, if the cohort has an ``id_key``.
         group: its class, as ``group_name`` writes it.
     """
@@ -40,6 +41,7 @@ class Scan:
     source: Image
     label: Tensor | None = None
     label_grid: Grid | None = None
+    label_source: Image | None = None
     scan_id: str | None = None
     group: str | None = None
 
@@ -61,13 +63,18 @@ class Scan:
         return values
 
 
-def as_scan(image: Any, name: str = "the image") -> Scan:
+def as_scan(image: Any, name: str = "the image", label: Any = None, label_affine: LabelAffine = None) -> Scan:
     """A path, a list of paths (one a channel), or a channel-first tensor or array, as a ``Scan``.
 
-    ``name`` is what errors call an image in memory; a file goes by its path.
+    ``name`` is what errors call an image in memory; a file goes by its path. A ``label`` is given in the same ways, and
+    may lie on another grid if both have an affine.
     """
-    name = next(iter(files.paths_in(image)), name)
-    return scan_of(load_image(image, name), name)
+    name = files.first_path(image, name)
+    scan = _checked(load_image(image, name), name)
+    if label is None:
+        return scan
+    name = files.first_path(label) or file_name(label, f"the label of {name}")
+    return _labelled(scan, load_image(label, name, "label"), name, label_affine)
 
 
 def load_image(image: Any, name: str, kind: files.Kind = None) -> Image:
@@ -84,13 +91,16 @@ def load_image(image: Any, name: str, kind: files.Kind = None) -> Image:
     return MetaTensor(values, meta=image.meta) if isinstance(image, MetaTensor) else values
 
 
-def scan_of(image: Image, name: str) -> Scan:
+def _checked(image: Image, name: str) -> Scan:
     if isinstance(image, MetaTensor) and lacks_channels(image):
         raise ValueError(
             f"{name}, a volume of shape {tuple(image.shape)}, has no channel axis yet. "
             "Add EnsureChannelFirstd after loading."
         )
-    grid = _grid_of(image, name).flattened()
+    try:
+        grid = Grid.of(image).flattened()
+    except ValueError as error:
+        raise ValueError(f"Cannot use {name}. {error}") from None
     values = in_dims(voxels(image).detach(), grid).float().contiguous()
     # NaN propagates to both extremes, so one pass finds both faults.
     ranges = [tuple(map(float, torch.aminmax(channel))) for channel in values]
@@ -101,31 +111,23 @@ def scan_of(image: Image, name: str) -> Scan:
     return Scan(name, values, grid, image)
 
 
-def labelled(scan: Scan, label: Image, name: str, label_affine: LabelAffine = None) -> Scan:
-    """``scan`` with a segmentation, which may lie on another grid if both have an affine."""
+def _labelled(scan: Scan, label: Image, name: str, label_affine: LabelAffine) -> Scan:
     if not isinstance(label, MetaTensor) and label.shape == scan.grid.shape:
         label = label[None]
     try:
         grid = companion_grid(label, scan.source, scan.grid, name=name, is_label=True, label_affine=label_affine)
     except ValueError as error:
         raise type(error)(f"Cannot use {name} with {scan.name}. {error}") from None
-    return replace(scan, label=voxels(class_map(label_values(label, grid, name))), label_grid=grid)
+    scan = replace(scan, label_grid=grid, label_source=label)
+    if (values := label_values(scan)).dtype.kind == "f" and not np.isfinite(values).all():
+        raise _not_finite(name, np.count_nonzero(~np.isfinite(values)))
+    return replace(scan, label=voxels(class_map(values)))
 
 
-def label_values(label: Image, grid: Grid, name: str) -> np.ndarray:
-    """The (channels, *spatial) values of a segmentation that lies on ``grid``."""
-    values = voxels(label).detach()
-    array = (values.float() if values.dtype == torch.bfloat16 else values).numpy().reshape(-1, *grid.shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise _not_finite(name, np.count_nonzero(~np.isfinite(array)))
-    return array
-
-
-def _grid_of(image: Image, name: str) -> Grid:
-    try:
-        return Grid.of(image)
-    except ValueError as error:
-        raise ValueError(f"Cannot use {name}. {error}") from None
+def label_values(scan: Scan) -> np.ndarray:
+    """The (channels, *label_grid.shape) values of a scan's segmentation, as it was given."""
+    values, grid = voxels(cast(Image, scan.label_source)).detach(), cast(Grid, scan.label_grid)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy().reshape(-1, *grid.shape)
 
 
 def _not_finite(name: str, count: int | np.integer) -> ValueError:

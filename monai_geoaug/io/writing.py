@@ -77,7 +77,7 @@ def write_like(
     if suffix in _LOSSLESS_PICTURES and files.suffix(source) not in files.PICTURES:
         raise ValueError(f"A picture cannot hold the geometry of {original}. Use {output_suffix(original)}.")
     like, values = read_image(original, kind), voxels(values).detach().cpu()
-    _check_not_input(path, source)
+    files.check_not_inputs([path], [source])
     if len(values) != len(like) or (start is None and values.shape != like.shape):
         raise ValueError(
             f"Cannot write {path}: the values have the shape {tuple(values.shape)}, but {original} has "
@@ -99,13 +99,6 @@ def write_like(
             _write_array(array, affine, dims, source, source, temporary, start, indexed)
 
 
-def _check_not_input(path: files.PathLike, *sources: str) -> None:
-    path = Path(path).expanduser()
-    parts = (part for source in sources if os.path.exists(source) for part in files.parts(source))
-    if path.exists() and any(map(path.samefile, parts)):
-        raise FileExistsError(f"{path} is one of the inputs, which are never replaced. Choose another output.")
-
-
 def label_paths(base: Path, examples: Sequence[str], image: MetaTensor) -> list[Path]:
     """The files for a label of ``image``: one for each of another label's, in its format if that holds the affine."""
     suffixes = [output_suffix(path) for path in examples] or [".nii.gz"]
@@ -125,17 +118,17 @@ def write_label(label: MetaTensor, examples: Sequence[str], paths: Sequence[Path
 
     It lies where the file of ``image`` does, in every program.
     """
-    parts, source = voxels(label).split(channel_counts(examples, len(label))), os.path.expanduser(file_name(image))
+    parts, source = split_by_file(voxels(label), examples), os.path.expanduser(file_name(image))
     for values, example, path in zip(parts, list(map(os.path.expanduser, examples)) or [""], paths, strict=True):
-        _check_not_input(path, source, example)
+        files.check_not_inputs([path], [source, example])
         with atomic_path(path) as temporary:
             array = (values[0] if len(values) == 1 else values.movedim(0, -1)).numpy()
             _write_array(array, label.affine.numpy(), label.ndim - 1, source, example, temporary)
 
 
-def channel_counts(paths: Sequence[str], total: int, kind: files.Kind = None) -> list[int]:
-    """How many of a scan's channels each of its files holds."""
-    return [total] if len(paths) < 2 else [len(read_image(path, kind)) for path in paths]
+def split_by_file(values: Tensor, paths: Sequence[str], kind: files.Kind = None) -> Sequence[Tensor]:
+    """The channels of a scan that each of its files holds."""
+    return [values] if len(paths) < 2 else values.split([len(read_image(path, kind)) for path in paths])
 
 
 def _write_array(
@@ -180,7 +173,7 @@ def write_field(deformation: Deformation, path: files.PathLike, image: MetaTenso
     if files.suffix(path) not in files.NIFTI:
         raise ValueError(f"Cannot write a displacement field to {path}. Use .nii or .nii.gz.")
     grid, source = deformation.target, os.path.expanduser(file_name(image))
-    _check_not_input(path, source)
+    files.check_not_inputs([path], [source])
     shape, affine = (grid.shape, sitk.unsheared(grid.voxel_to_world)) if image is None else _in_itk(image)
     linear = orientation_ras_lps(affine)[:-1, :-1]
     linear = np.delete(linear, flat_axis(shape), 1) if len(shape) > grid.dims else linear

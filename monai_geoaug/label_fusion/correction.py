@@ -55,14 +55,14 @@ def _slopes(values: Tensor, voxels: Tensor, grid: Grid) -> Tensor:
     return kernels.upload(grid.world_to_voxel[:-1, :-1].T * grid.spacing.min() / 2, values) @ torch.stack(own)
 
 
-def _seen_by_class(image: Tensor, grid: Grid, tally: Votes, label: int, voxels: Tensor) -> Tensor:
+def _seen_by_class(image: Tensor, grid: Grid, votes: Votes, label: int, voxels: Tensor) -> Tensor:
     """Rows for these voxels: a class's brightness nearby, the spread of that, its votes, and its outlines.
 
     An outline is the votes blurred, and their slopes.
     """
     low, high = (ends.cpu().numpy() for ends in torch.aminmax(voxels, dim=1))
     low, high = np.maximum(low - _MARGIN, 0), np.minimum(high + 1 + _MARGIN, grid.shape)
-    share = (box_of(tally.shares, low, high) * (box_of(tally.classes, low, high) == label)).sum(0)
+    share = (box_of(votes.shares, low, high) * (box_of(votes.classes, low, high) == label)).sum(0)
     image, voxels = box_of(image, low, high), voxels - voxels.new_tensor(low)[:, None]
     at, lit = tuple(voxels), share * image
     outlines = [blurred(share, grid, sigma) for sigma in _OUTLINES]
@@ -79,8 +79,8 @@ def _evidence(first: Tensor, second: Tensor, shades: Tensor, edge: Tensor) -> Te
     smooth, normal, wide, heading = (second[3:] - first[3:]).split([1, len(edge)] * 2)
     unusual, edge = ((values / (2 * spread + 1e-3)).clamp_(-4, 4) for values in (shades - nearby, edge))
     normal = normal / (normal.square().sum(0).sqrt() + 1e-3)
-    votes = odds[None], torch.ones_like(smooth), smooth, wide, normal, normal.square(), 5 * heading
-    return torch.cat([*votes, unusual, unusual.abs(), edge, normal * edge, normal * unusual[1], (own - other)[None]])
+    of_votes = odds[None], torch.ones_like(smooth), smooth, wide, normal, normal.square(), 5 * heading
+    return torch.cat([*of_votes, unusual, unusual.abs(), edge, normal * edge, normal * unusual[1], (own - other)[None]])
 
 
 def _slice_means(values: Tensor, voxels: Tensor, grid: Grid) -> list[Tensor]:
@@ -93,22 +93,21 @@ def _slice_means(values: Tensor, voxels: Tensor, grid: Grid) -> list[Tensor]:
     ]
 
 
-def contested_voxels(scan: RegistrationImage, tally: Votes) -> Iterator[ContestedVoxels]:
+def contested_voxels(scan: RegistrationImage, votes: Votes) -> Iterator[ContestedVoxels]:
     """The contested voxels of a scan, by their pair of classes."""
     grid, image = scan.grid, scan.image.values[0]
-    voxels = (tally.shares[1] > _CONTESTED).nonzero().T
-    pairs = tally.classes[(slice(None), *voxels)].sort(0).values.long()
+    voxels = (votes.shares[1] > _CONTESTED).nonzero().T
+    pairs = votes.classes[(slice(None), *voxels)].sort(0).values.long()
     seen, count = image.new_empty(3 + len(_OUTLINES) * (1 + grid.dims), pairs.numel()), voxels.shape[1]
     for label, places in _groups(pairs.flatten()):
-        seen[:, places] = _seen_by_class(image, grid, tally, label, voxels[:, places % count])
+        seen[:, places] = _seen_by_class(image, grid, votes, label, voxels[:, places % count])
     scales = [image, *(blurred(image, grid, sigma) for sigma in _SCALES)]
     shades, edge = torch.stack([values[tuple(voxels)] for values in scales]), _slopes(scales[1], voxels, grid)
     for key, places in _groups(pairs[0] << 32 | pairs[1]):
         own = voxels[:, places]
         evidence = _evidence(seen[:, places], seen[:, places + count], shades[:, places], edge[:, places])
-        yield ContestedVoxels(
-            divmod(key, 1 << 32), own, torch.stack([*evidence, *_slice_means(evidence[-1], own, grid)], 1)
-        )
+        by_slice = _slice_means(evidence[-1], own, grid)
+        yield ContestedVoxels(divmod(key, 1 << 32), own, torch.stack([*evidence, *by_slice], 1))
 
 
 def _regression(scans: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -136,18 +135,18 @@ class Correction:
     def learned(cls, examples: Iterable[tuple[RegistrationImage, Votes, Tensor]]) -> Correction:
         """From scans, the votes on them, and their true classes, which are negative where they are unknown."""
         found: dict[Pair, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for scan, tally, truth in examples:
-            for pair, voxels, evidence in contested_voxels(scan, tally):
+        for scan, votes, truth in examples:
+            for pair, voxels, evidence in contested_voxels(scan, votes):
                 classes = truth[tuple(voxels)]
                 useful = ((classes == pair[0]) | (classes == pair[1])).nonzero()[:, 0]
                 if len(useful := useful[:: len(useful) // _MOST_EXAMPLES + 1]):
                     found[pair].append((evidence[useful].cpu(), classes[useful].cpu() == pair[1]))
         return cls({pair: _regression(scans) for pair, scans in found.items() if len(scans) > 1})
 
-    def __call__(self, scan: RegistrationImage, tally: Votes) -> Tensor:
+    def __call__(self, scan: RegistrationImage, votes: Votes) -> Tensor:
         """The (*spatial) classes of a scan."""
-        labels = tally.classes[0].clone()
-        for pair, voxels, evidence in contested_voxels(scan, tally) if self.weights else ():
+        labels = votes.classes[0].clone()
+        for pair, voxels, evidence in contested_voxels(scan, votes) if self.weights else ():
             if pair in self.weights:
                 second = evidence @ self.weights[pair].to(evidence) > (0 if pair[0] else math.log(_LEAST_ODDS))
                 labels[tuple(voxels)] = torch.where(second, pair[1], pair[0]).to(labels)

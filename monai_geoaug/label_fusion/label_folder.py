@@ -9,13 +9,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monai.data import MetaTensor
 
 from monai_geoaug.execution.executor import cache_key
 from monai_geoaug.geometry import Grid
-from monai_geoaug.io import atomic_path, files, read_image, stem
+from monai_geoaug.io import atomic_path, files, read_image
+from monai_geoaug.io.writing import label_paths, write_label
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +45,25 @@ def _identity(image: MetaTensor) -> str:
 class LabelFolder:
     """Labels named ``scan-hash``, each with a record of its scan and of its bytes as they were written."""
 
-    def __init__(self, path: Path, inputs: Collection[str] = ()) -> None:
-        """``inputs`` are the cohort's own files, which may lie in the same folder."""
-        self.path, self._given = path, dict[Path, str]()
+    def __init__(self, path: Path, inputs: Collection[str], examples: Sequence[str]) -> None:
+        """``inputs`` are the cohort's own files, which may lie in the same folder. ``examples`` are a true label's."""
+        self.path, self._examples, self._given = path, examples, dict[Path, str]()
         own, labels = {Path(each).expanduser().resolve() for each in inputs}, defaultdict(list)
         for file in files.visible(path) if path.is_dir() else ():
-            if files.suffix(file) and (match := _NAME.fullmatch(stem(file))) and file.resolve() not in own:
+            if files.suffix(file) and (match := _NAME.fullmatch(files.stem(file))) and file.resolve() not in own:
                 labels[match[1], match[2]].append(file)
         self._kept = [kept for (base, name), paths in labels.items() if (kept := self._if_edited(base, name, paths))]
+
+    def label(self, source: str, image: MetaTensor, key: str, make: Callable[[], MetaTensor | None]) -> Any:
+        """The path or paths of a scan's label: a corrected one, the one made under this key, or else a new one."""
+        base = f"{files.stem(source)}-{key[:10]}"
+        corrected = self._corrected(source, image)
+        paths = corrected or label_paths(self.path / base, self._examples, image)
+        if not (corrected or all(map(Path.exists, paths))):
+            if (label := make()) is None:
+                return None
+            self._add(label, base, paths, source, image)
+        return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
 
     def _record(self, base: str) -> Path:
         return self.path / _RECORDS / f"{base}.json"
@@ -68,7 +80,7 @@ class LabelFolder:
         converted = [path for path in paths if path.name not in written]
         return Kept(name, converted or [self.path / file for file in written], scan, source)
 
-    def corrected(self, source: str, image: MetaTensor) -> list[Path] | None:
+    def _corrected(self, source: str, image: MetaTensor) -> list[Path] | None:
         """The files of this scan's label, if it was edited by hand or if that cannot be ruled out."""
         if not self._kept:
             return None
@@ -76,11 +88,8 @@ class LabelFolder:
         found = [kept for kept in self._kept if kept.scan == identity]
         found = [kept for kept in found if kept.source == place] or found
         # Scans in different folders may share a name.
-        named = [
-            kept
-            for kept in self._kept
-            if kept.name == stem(source) and (kept.source in (None, place) or not os.path.exists(str(kept.source)))
-        ]
+        named = [kept for kept in self._kept if kept.name == files.stem(source)]
+        named = [kept for kept in named if kept.source in (None, place) or not os.path.exists(str(kept.source))]
         found = found or [kept for kept in named if _lies_on(kept, image)] or named
         if not found:
             return None
@@ -98,13 +107,11 @@ class LabelFolder:
             )
         return kept.paths
 
-    def add(
-        self, base: str, paths: Sequence[Path], source: str, image: MetaTensor, write: Callable[[list[Path]], None]
-    ) -> None:
-        """Have ``write`` make a label's files. They are put in place after their record, so none is without one."""
+    def _add(self, label: MetaTensor, base: str, paths: Sequence[Path], source: str, image: MetaTensor) -> None:
+        """A label's files are put in place after their record, so none is without one."""
         (self.path / _RECORDS).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.path / _RECORDS) as folder:
-            write(drafts := [Path(folder, path.name) for path in paths])
+            write_label(label, self._examples, drafts := [Path(folder, path.name) for path in paths], image)
             place = os.path.realpath(os.path.expanduser(source))
             with atomic_path(self._record(base)) as record:
                 record.write_text(json.dumps({"scan": _identity(image), "source": place, "files": _checksums(drafts)}))

@@ -29,7 +29,7 @@ def voxels_of(label: np.ndarray, classes: Collection[int]) -> np.ndarray:
 
 
 def abstaining(classes: np.ndarray, grid: Grid, lesion: np.ndarray, ignored: np.ndarray) -> np.ndarray:
-    """A atlas's classes, inverted where they are only a guess. Under a lesion that is the nearest other class."""
+    """An atlas's classes, inverted where they are only a guess. Under a lesion that is the nearest other class."""
     guesses = classes.copy()
     if lesion.any() and not lesion.all():
         (tight,) = ndimage.find_objects(lesion.view(np.uint8))
@@ -43,7 +43,7 @@ def faded(scan: RegistrationImage, atlas: WarpedAtlas) -> dict[int, bool]:
     """For each class that stands out in the atlas's image, whether the scan shows nothing where it would lie."""
     grid = scan.grid
     (classes,), labelled = atlas.label.resample(grid, atlas.pull, "nearest")
-    (own, _), (warped, weight) = scan.resample(grid), atlas.subject.resample(grid, atlas.pull)
+    (own, _), (warped, weight) = scan.resample(grid), atlas.scan.resample(grid, atlas.pull)
     images, found = torch.stack([warped, own]), {}
     classes = classes.masked_fill(~labelled | (weight < 0.5), -1)
     for number in classes[classes > 0].unique().tolist():

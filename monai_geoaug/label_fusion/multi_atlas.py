@@ -14,7 +14,7 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry import Grid, affine
 from monai_geoaug.io import Scan
 from monai_geoaug.io.labels import numbered
-from monai_geoaug.io.scan import label_values, load_image
+from monai_geoaug.io.scan import label_values
 from monai_geoaug.kernels import Source
 from monai_geoaug.label_fusion import lesions
 from monai_geoaug.label_fusion.correction import Correction
@@ -22,7 +22,7 @@ from monai_geoaug.label_fusion.voting import Votes, WarpedAtlas, agreement, vote
 from monai_geoaug.registration.affine import MOST_STRETCH
 from monai_geoaug.registration.label_loss import dice
 from monai_geoaug.registration.lddmm import RegistrationSettings
-from monai_geoaug.registration.pair import check_same_dims, register_pair
+from monai_geoaug.registration.pair import register_pair
 from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 # Like anatomy agrees by 0.7 to 0.85. A loose registration brings other anatomy up to about 0.55.
@@ -33,7 +33,7 @@ _LEAST_TRIED_VOXELS = 100  # A smaller class may miss its place by a voxel and o
 
 
 class Calibration(NamedTuple):
-    """What a rehearsal showed: the agreement of a typical registration, and how to mend the votes."""
+    """What leaving one out showed: the agreement of a typical registration, and how to mend the votes."""
 
     typical: float
     correction: Correction
@@ -51,23 +51,17 @@ class MultiAtlas:
     def of(
         cls,
         scans: Sequence[Scan],
-        labels: Sequence[Any],
         prepare: Callable[..., RegistrationImage],
         settings: RegistrationSettings,
         lesion_labels: Collection[int] = (),
         ignore_label: int | None = None,
     ) -> MultiAtlas:
-        """``labels`` are the scans' segmentations as the user gave them."""
         names = [f"the label of {scan.name}" for scan in scans]
-        grids = [scan.label_grid or scan.grid for scan in scans]
-        arrays = [
-            label_values(load_image(own, name, "label"), grid, name)
-            for own, grid, name in zip(labels, grids, names, strict=True)
-        ]
+        arrays = list(map(label_values, scans))
         palette, indices = numbered(arrays, names)
         sources = []
-        for scan, array, classes, grid, name in zip(scans, arrays, indices, grids, names, strict=True):
-            check_same_dims(scans[0], scan)
+        for scan, array, classes, name in zip(scans, arrays, indices, names, strict=True):
+            grid = scan.label_grid or scan.grid
             lesion = lesions.voxels_of(array, lesion_labels)
             ignored = lesions.voxels_of(array, () if ignore_label is None else [ignore_label])
             classes = lesions.abstaining(classes, grid, lesion, ignored)
@@ -77,8 +71,8 @@ class MultiAtlas:
                     "unlabelled, or leave it out."
                 )
             mask = torch.from_numpy(lesion).int() if lesion.any() else None
-            subject = replace(prepare(replace(scan, label=mask, label_grid=grid), lesion_labels=[1]), label=None)
-            sources.append((subject, Volume(torch.from_numpy(classes)[None].to(subject.image.values.device), grid)))
+            prepared = replace(prepare(replace(scan, label=mask), lesion_labels=[1]), label=None)
+            sources.append((prepared, Volume(torch.from_numpy(classes)[None].to(prepared.image.values.device), grid)))
         return cls(sources, palette, settings)
 
     def _registered(self, scan: RegistrationImage) -> list[tuple[float, WarpedAtlas]]:
@@ -101,7 +95,7 @@ class MultiAtlas:
         A lone source is only registered to some ``unlabelled`` scans, and teaches no correction.
         """
         if len(self.sources) == 1:
-            return self._rehearse_alone(itertools.islice(unlabelled, _TRIED_UNLABELLED), checked=min_dice > 0)
+            return self._calibrate_alone(itertools.islice(unlabelled, _TRIED_UNLABELLED), checked=min_dice > 0)
         trials, pairs = [], []
 
         def examples() -> Iterator[tuple[RegistrationImage, Votes, Tensor]]:
@@ -110,9 +104,9 @@ class MultiAtlas:
                 if atlases := _believed(trials[-1], 0.0):
                     truth, certain = _truth(label, scan.grid)
                     seen = torch.stack([_knows(atlas, scan.grid) for atlas in atlases]).any(0) & (truth >= 0)
-                    tally = vote(scan, atlases)
-                    pairs.append(torch.stack([truth, tally.classes[0]])[:, seen])
-                    yield scan, tally, truth.masked_fill(~(seen & certain), -1)
+                    votes = vote(scan, atlases)
+                    pairs.append(torch.stack([truth, votes.classes[0]])[:, seen])
+                    yield scan, votes, truth.masked_fill(~(seen & certain), -1)
 
         correction = Correction.learned(examples())
         if not pairs:
@@ -125,7 +119,7 @@ class MultiAtlas:
             )
         return Calibration(_typical(trials), correction)
 
-    def _rehearse_alone(self, unlabelled: Iterable[RegistrationImage], *, checked: bool) -> Calibration:
+    def _calibrate_alone(self, unlabelled: Iterable[RegistrationImage], *, checked: bool) -> Calibration:
         """With no other label to go by, a lesion is a class that stands out here and that most scans do not show."""
         trials, faded = [], defaultdict(list)
         for scan in unlabelled:
@@ -155,9 +149,8 @@ class MultiAtlas:
 
 def _knows(atlas: WarpedAtlas, grid: Grid) -> Tensor:
     """Where on a grid the atlas has the anatomy in view, and does not abstain."""
-    return atlas.subject.image.resample(grid, atlas.pull)[1] & (
-        atlas.label.resample(grid, atlas.pull, "nearest")[0][0] >= 0
-    )
+    in_view = atlas.scan.image.resample(grid, atlas.pull)[1]
+    return in_view & (atlas.label.resample(grid, atlas.pull, "nearest")[0][0] >= 0)
 
 
 def _truth(label: Volume, grid: Grid) -> tuple[Tensor, Tensor]:

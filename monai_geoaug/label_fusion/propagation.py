@@ -19,11 +19,10 @@ from tqdm.auto import tqdm
 from monai_geoaug.execution.executor import cache_key
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.provenance import LabelAffine
-from monai_geoaug.io import Cohort, Scan, label_paths, list_items, stem, write_label
+from monai_geoaug.io import Cohort, Scan, list_items
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.listing import discovery
 from monai_geoaug.io.listing.splits import Fold
-from monai_geoaug.io.scan import load_image, scan_of
 from monai_geoaug.label_fusion.label_folder import LabelFolder
 from monai_geoaug.label_fusion.multi_atlas import MultiAtlas
 from monai_geoaug.registration.lddmm import RegistrationSettings
@@ -44,14 +43,13 @@ def _beside(values: np.ndarray, image: Image) -> Any:
     return MetaTensor(torch.from_numpy(values), image.affine.clone(), {"space": image.meta.get("space", "RAS")})
 
 
-def _distinct(cohort: Cohort, rows: Iterable[int]) -> Iterator[tuple[int, Scan]]:
-    """These scans with their rows, without repeats: a list is often repeated to weigh it in training."""
+def _distinct(cohort: Cohort, rows: Iterable[int]) -> Iterator[Scan]:
+    """These scans without repeats: a list is often repeated to weigh it in training."""
     seen = set()
-    for row in rows:
-        scan = cohort[row]
+    for scan in (cohort[row] for row in rows):
         if (key := cache_key(scan.image, scan.grid, scan.label, scan.label_grid)) not in seen:
             seen.add(key)
-            yield row, scan
+            yield scan
 
 
 def _lesions(lesion_labels: Collection[int] | int | None, ignore_label: int | None) -> list[int]:
@@ -129,43 +127,29 @@ def propagate_labels(
     if (folder := Path(output or "").expanduser()).is_file():
         raise NotADirectoryError(f"{output} is a file. Pass a folder as output.")
     with registering():
-        rows, scans = zip(*itertools.islice(_distinct(cohort, known), max_sources), strict=True)
-        labels, prepare = (
-            [items[n][label_key] for n in rows],
-            functools.partial(registration_image, channel=channel, device=device),
-        )
-        multi_atlas, examples = (
-            MultiAtlas.of(scans, labels, prepare, settings or SETTINGS, lesions, ignore_label),
-            paths_in(labels[0]),
-        )
+        atlases = list(itertools.islice(_distinct(cohort, known), max_sources))
+
+        def prepared(scan: Scan, lesion_labels: Collection[int] = ()) -> RegistrationImage:
+            check_same_dims(atlases[0], scan)
+            return registration_image(scan, channel, device, lesion_labels)
+
+        multi_atlas = MultiAtlas.of(atlases, prepared, settings or SETTINGS, lesions, ignore_label)
+        unlabelled = (prepared(cohort[n]) for n in wanted)
+        calibration = functools.cache(lambda: multi_atlas.leave_one_out(unlabelled, min_dice))
         inputs = [path for item in items for key in (image_key, label_key) for path in paths_in(item.get(key))]
-        outputs = functools.cache(lambda: LabelFolder(folder, inputs))
+        outputs = functools.cache(lambda: LabelFolder(folder, inputs, paths_in(items[known[0]][label_key])))
         recipe = cache_key(VERSION, multi_atlas, float(min_dice))
 
-        def read(index: int) -> tuple[RegistrationImage, Image]:
-            image = load_image(items[index][image_key], cohort.name(index))
-            check_same_dims(scans[0], scan := scan_of(image, cohort.name(index)))
-            return prepare(scan), image
-
-        calibration = functools.cache(lambda: multi_atlas.leave_one_out((read(n)[0] for n in wanted), min_dice))
-
-        def label_for(subject: RegistrationImage, image: Image) -> Any:
-            classes = multi_atlas.label(subject, calibration())
-            return None if classes is None else _beside(multi_atlas.palette[:, classes.cpu().numpy()], image)
-
         def label_of(index: int) -> Any:
-            subject, image = read(index)
-            if not (paths_in(items[index][image_key]) and isinstance(image, MetaTensor)):
-                return label_for(subject, image)
-            source = cohort.name(index)
-            base = f"{stem(source)}-{cache_key(recipe, subject, tuple(image.shape), image.affine)[:10]}"
-            corrected = outputs().corrected(source, image)
-            paths = corrected or label_paths(folder / base, examples, image)
-            if not (corrected or all(path.exists() for path in paths)):
-                if (label := label_for(subject, image)) is None:
-                    return None
-                outputs().add(base, paths, source, image, lambda drafts: write_label(label, examples, drafts, image))
-            return str(paths[0]) if len(paths) == 1 else list(map(str, paths))
+            target, image = prepared(scan := cohort[index]), scan.source
+
+            def voted() -> Any:
+                classes = multi_atlas.label(target, calibration())
+                return None if classes is None else _beside(multi_atlas.palette[:, classes.cpu().numpy()], image)
+
+            if cohort.in_memory(index) or not isinstance(image, MetaTensor):
+                return voted()
+            return outputs().label(scan.name, image, cache_key(recipe, target, tuple(image.shape), image.affine), voted)
 
         found = {n: label_of(n) for n in tqdm(wanted, "Propagating labels", unit="scan", disable=not progress)}
     if failed := [cohort.name(n) for n, label in found.items() if label is None]:

@@ -31,10 +31,10 @@ _TILE = {2: 256, 3: 56}
 class WarpedAtlas(NamedTuple):
     """A labelled scan, its classes numbered from a background of 0, and the map from another scan's world to its.
 
-    A negative class, ``~guess``, has no vote. The guess stands only where no other voter knows better.
+    A negative class, ``~guess``, has no vote. The guess stands only where no other atlas knows better.
     """
 
-    subject: RegistrationImage
+    scan: RegistrationImage
     label: Volume
     pull: LatticeMap
 
@@ -65,7 +65,7 @@ def _standardised(image: Tensor, grid: Grid) -> Tensor:
 def agreement(scan: RegistrationImage, atlas: WarpedAtlas) -> float:
     """The local correlation of the two images in and around the atlas's structures: at most one."""
     grid = scan.grid
-    (image, _), (warped, in_view) = scan.resample(grid), atlas.subject.resample(grid, atlas.pull)
+    (image, _), (warped, in_view) = scan.resample(grid), atlas.scan.resample(grid, atlas.pull)
     (classes,), labelled = atlas.label.resample(grid, atlas.pull, "nearest")
     near = blurred(((classes > 0) & labelled).float(), grid, _SURROUNDINGS)
     return -float(local_correlation(image[None], (near * in_view)[None], _SURROUNDINGS)(warped[None]))
@@ -127,12 +127,13 @@ def vote(scan: RegistrationImage, atlases: Sequence[WarpedAtlas]) -> Votes:
     """
     grid = scan.grid
     own, framed = _standardised(scan.resample(grid)[0], grid), grid.window([-1] * grid.dims, np.add(grid.shape, 2))
-    seen = [_standardised(images.sharpened(v.subject.resample(framed, v.pull)[0][None])[0], framed) for v in atlases]
+    warped = (atlas.scan.resample(framed, atlas.pull)[0] for atlas in atlases)
+    seen = [_standardised(images.sharpened(image[None])[0], framed) for image in warped]
     windows, steps = [_windows(grid, sigma, own) for sigma in (_PATCH, _SURROUNDINGS)], _steps(grid)
     lows, highs = zip(*(map(int, atlas.label.values.aminmax()) for atlas in atlases), strict=True)
     count = 1 + max(*highs, ~min(lows))
-    tally = Votes(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
-    tally.shares[0] = 1
+    result = Votes(own.new_zeros(2, *own.shape, dtype=torch.int32), own.new_zeros(2, *own.shape))
+    result.shares[0] = 1
     for start, stop in _tiles(grid.shape):
         size, low, high = stop - start, np.maximum(start - _HALO, 0), np.minimum(stop + _HALO, grid.shape)
         tile = grid.window(start - 1, size + 2)
@@ -150,16 +151,15 @@ def vote(scan: RegistrationImage, atlases: Sequence[WarpedAtlas]) -> Votes:
                 squares = (box_of(image, low + step + 1, high + step + 1) - box_of(own, low, high)).square_()
                 distance = kernels.along_axes(squares, patch)
                 distance.add_(kernels.along_axes(squares, around), alpha=_SURROUNDINGS_WEIGHT).add_(_NOISE)
-                cast.addcmul_(
-                    distance.log_().mul_(-_POWER).exp_(), box_of(shares, step + 1, step + 1 + size), value=weight
-                )
+                likeness = distance.log_().mul_(-_POWER).exp_()
+                cast.addcmul_(likeness, box_of(shares, step + 1, step + 1 + size), value=weight)
             votes.index_add_(0, classes, cast)
         if min(lows) < 0:
             votes = _with_guesses(votes, atlases, grid.window(start, size))
         votes /= votes.sum(0)
         for rank in range(2):
             share, winner = votes.max(0, keepdim=True)
-            box_of(tally.classes[rank], start, stop).copy_(winner[0])
-            box_of(tally.shares[rank], start, stop).copy_(share[0])
+            box_of(result.classes[rank], start, stop).copy_(winner[0])
+            box_of(result.shares[rank], start, stop).copy_(share[0])
             votes.scatter_(0, winner, 0)
-    return tally
+    return result

@@ -116,10 +116,8 @@ def _check_affines(tensors: Mapping[str, Tensor], name: str) -> None:
     matrices = tensors[name].numpy()
     spacings = np.linalg.svd(matrices[..., :-1, :-1], compute_uv=False)
     regular = (spacings[..., -1] > np.maximum(spacings[..., 0] * 1e-9, 1 / _HUGE)).all()
-    _require(
-        regular and np.allclose(matrices[..., -1, :], np.eye(matrices.shape[-1])[-1]),
-        f"{name} is singular or no affine",
-    )
+    is_affine = np.allclose(matrices[..., -1, :], np.eye(matrices.shape[-1])[-1])
+    _require(regular and is_affine, f"{name} is singular or no affine")
 
 
 def _space(config: Any, tensors: Mapping[str, Tensor], n: int) -> ShapeSpace:
@@ -189,10 +187,9 @@ def _check_fit(config: Any, tensors: Mapping[str, Tensor], least_targets: int) -
 def _check_network(tensors: Mapping[str, Tensor], prefix: str, space: ShapeSpace) -> int:
     """Check one template's network against an empty one of the sizes that it claims, and return its modes."""
     sizes, momentum = Sizes.of(tensors, prefix), math.prod(space.momentum_shape)
-    _require(
-        all(1 <= size <= MOST_WIDTH for size in (sizes.epsilon, sizes.hidden, sizes.modes)), f"{prefix}* claims {sizes}"
-    )
-    _require(1 <= sizes.latent <= sizes.shape, f"{prefix}* claims {sizes}")
+    widths = sizes.epsilon, sizes.hidden, sizes.modes
+    _require(min(*widths, sizes.latent) >= 1 and max(widths) <= MOST_WIDTH, f"{prefix}* claims {sizes}")
+    _require(sizes.latent <= sizes.shape, f"{prefix}* claims {sizes}")
     with torch.device("meta"):
         expected = Network(sizes._replace(momentum=momentum, shape=momentum + space.lattice.dims**2))
     specs = {name: Spec(like.dtype, tuple(like.shape)) for name, like in expected.state_dict(prefix=prefix).items()}

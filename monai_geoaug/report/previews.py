@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from monai_geoaug.augment.augmenter import Augmenter
 from monai_geoaug.augment.sample import Item, Sample, as_batch
 from monai_geoaug.geometry.provenance import LabelAffine
-from monai_geoaug.io.files import paths_in
+from monai_geoaug.io.files import check_not_inputs
 from monai_geoaug.models import Model
 from monai_geoaug.models.fitted import FittedModel
 from monai_geoaug.models.loading import ModelLike, as_model
@@ -95,7 +95,7 @@ def preview(
             f"scans with {count} each. Lower num_scans or num_samples."
         )
     if path is not None:
-        _check_not_among(path, entries)
+        check_not_inputs([path], (own for entry in entries for own in entry.paths))
     strips = []
     for n, source in enumerate(tqdm(sources, desc="Drawing", unit="scan", disable=not progress)):
         case = source if data is None else read_case(source, model, f"Scan {n}", device, label_affine)
@@ -106,12 +106,6 @@ def preview(
     if path is not None:
         figure.write(path)
     return figure
-
-
-def _check_not_among(path: str | os.PathLike[str], entries: Sequence[dict[str, Any]]) -> None:
-    given = [own for entry in entries for key in ("image", "label") for own in paths_in(entry.get(key))]
-    if os.path.exists(path) and any(os.path.exists(own) and os.path.samefile(path, own) for own in given):
-        raise FileExistsError(f"{path} is one of the inputs, which are never replaced. Choose another path.")
 
 
 def heading_of(name: str) -> str:

@@ -157,7 +157,7 @@ def _distance(fit: FittedCohort, row: int) -> float:
 
 def _names(model: FittedModel, data: Any) -> tuple[dict[int, str], list[str]]:
     """The name of each row that is among ``data``, and the names that have no row."""
-    entries = [{"image": entry["image"], "id": entry["id"]} for entry in listed(data, model)]
+    entries = [{"image": entry.image, "id": entry.scan_id} for entry in listed(data, model)]
     cohort = Cohort(entries, id_key="id" if all(entry["id"] is not None for entry in entries) else None)
     found = [(row_in(model.fitted, cohort, n), cohort.name(n)) for n in range(len(cohort))]
     return {row: name for row, name in found if row is not None}, [name for row, name in found if row is None]

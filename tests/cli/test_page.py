@@ -29,4 +29,4 @@ def test_the_commands_run(run, scans, monkeypatch):
     pictures = {path.stem for path in Path().glob("*.png")}
     assert pictures == {"geoaug-demo", "mine", "samples", "sweep", "template"}
     assert len(load_model("shared.safetensors")) == len(load_model("model.safetensors")) == 6
-    assert len(list(Path("augmented").glob("*/*"))) == 6 * 2 * 4
+    assert len(list(Path("augmented").glob("[!.]*/*"))) == 6 * 2 * 4

@@ -136,7 +136,7 @@ def test_a_scalar_label_is_a_class(items, label):
     with pytest.raises(ValueError, match="class_key='label'"):
         Cohort(data)
     cohort = Cohort(data, class_key="label", transform=steps()[2:])
-    assert (cohort.group(0), cohort[0].group, cohort[0].label) == ("3", "3", None)
+    assert (cohort.groups[0], cohort[0].group, cohort[0].label) == ("3", "3", None)
     assert "label" in data[0]
 
 

@@ -18,9 +18,10 @@ from PIL import Image, ImageOps
 
 from monai_geoaug.geometry import Deformation, Grid
 from monai_geoaug.geometry.grid import homogeneous
-from monai_geoaug.io import label_paths, output_suffix, read_image, write_field, write_label, write_like
+from monai_geoaug.io import read_image
 from monai_geoaug.io.formats.headers import check_file
 from monai_geoaug.io.labels import class_map
+from monai_geoaug.io.writing import label_paths, output_suffix, write_field, write_label, write_like
 
 
 def copied(path, kind=None):

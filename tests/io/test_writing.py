@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from monai_geoaug.geometry import Deformation, Grid
-from monai_geoaug.io import atomic_path, output_suffix, read_image, write_field, write_like
+from monai_geoaug.io import atomic_path, read_image
+from monai_geoaug.io.writing import output_suffix, write_field, write_like
 from monai_geoaug.kernels import LatticeMap
 
 

@@ -66,7 +66,7 @@ def test_a_second_call_keeps_the_files_and_new_labels_make_new_ones(files_2d, tm
     first = carried(files_2d[:2], files_2d[3:5], tmp_path)
     other = carried([files_2d[0], files_2d[2]], files_2d[3:5], tmp_path)
     assert len({item["label"] for item in first + other}) == len(list(tmp_path.glob("*.nii*"))) == 4
-    monkeypatch.setattr(multi_atlas, "pull_between", None)
+    monkeypatch.setattr(multi_atlas, "register_pair", None)
     assert carried(files_2d[:2], files_2d[3:5], tmp_path) == first
     assert carried(files_2d[:3], files_2d[4:5], tmp_path, max_sources=2) == first[1:]
 

@@ -7,8 +7,9 @@ from monai import transforms as mt
 from monai.data import MetaTensor
 
 from monai_geoaug import GeodesicSubspace, PlacementError, RandGeodesicDeformd, RandomGeodesics
-from monai_geoaug.io import output_suffix, read_image, write_like
+from monai_geoaug.io import read_image
 from monai_geoaug.io.phantoms import phantom
+from monai_geoaug.io.writing import output_suffix, write_like
 
 SCANS = [
     {"image": "example_ct_dicom", "label": "example_seg_dicom.nii.gz"},

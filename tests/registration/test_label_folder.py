@@ -38,7 +38,7 @@ def test_a_correction_outlasts_other_sources_settings_and_releases(propagate, sc
     correct(first)
     content = first.read_bytes()
     assert propagate() == propagate(1) == propagate(2, min_dice=0.1) == first
-    monkeypatch.setattr(propagation.metadata, "version", lambda name: "99")
+    monkeypatch.setattr(propagation, "VERSION", "99")
     assert propagate(image=scan.rename(scan.with_name("renamed.nii.gz"))) == first
     assert first.read_bytes() == content
 

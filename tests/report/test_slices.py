@@ -9,7 +9,6 @@ from monai_geoaug import Deformation
 from monai_geoaug.geometry.grid import about
 from monai_geoaug.io import as_scan
 from monai_geoaug.io.phantoms import phantom
-from monai_geoaug.io.scan import labelled
 from monai_geoaug.report.planes import PLANES, layout_of, plane_through
 from monai_geoaug.report.slices import Shown, original, strip
 
@@ -34,7 +33,7 @@ def marked(spacing=(2.0, 2.0, 2.0)):
 @pytest.mark.parametrize("plane", PLANES)
 def test_any_orientation_is_shown_as_a_radiologist_reads_it(codes, plane):
     image, label = (Orientation(axcodes, labels=None)(marked()) for axcodes in (codes, "ILP"))
-    shown = cut(labelled(as_scan(image), label, "label"), plane)
+    shown = cut(as_scan(image, label=label, label_affine="own"), plane)
     assert centre_of(shown.image[..., 0] > 0.5) == pytest.approx([0.2, 0.2], abs=0.01)
     assert centre_of(shown.label == 1) == pytest.approx([0.2, 0.2], abs=0.01)
 
@@ -49,7 +48,7 @@ def test_thick_slices_choose_the_plane_and_are_drawn_to_scale():
 def test_a_small_class_counts_in_choosing_the_slice():
     label = torch.zeros(1, 20, 20, 20)
     label[:, :10, :10, :], label[:, :12, :12, 10], label[:, 15, 15, 3] = 1, 1, 117
-    scan = labelled(as_scan(marked()), MetaTensor(label, marked().affine), "label")
+    scan = as_scan(marked(), label=MetaTensor(label, marked().affine))
     assert np.unique(cut(scan).label).tolist() == [0, 1, 117]
 
 
@@ -77,9 +76,9 @@ def test_one_of_many_channels_is_shown_in_the_given_window():
 @pytest.mark.parametrize("shape", [(30, 30, 30), (40, 40)])
 def test_growth_and_grid_follow_the_anatomy(shape):
     data = phantom(0, shape)
-    scan = labelled(as_scan(data["image"]), data["label"], "label")
+    scan = as_scan(data["image"], label=data["label"])
     larger = Deformation.affine(scan.grid, about(np.eye(len(shape)) * 1.25, scan.grid.centre))
-    shown = Shown("", labelled(as_scan(larger(data["image"])), larger(data["label"], "label"), "label"), larger)
+    shown = Shown("", as_scan(larger(data["image"]), label=larger(data["label"], "label")), larger)
     before, after = cut(scan), cut(scan, shown=shown)
     assert np.allclose(after.growth, 1.25 ** len(shape), rtol=1e-3)
     assert np.allclose(after.origins - 279.5, (before.origins - 279.5) / 1.25, atol=0.01)

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -52,17 +53,14 @@ def series_in(folder: files.PathLike) -> list[list[str]]:
     return list(series.values())
 
 
-def _slice(path: str) -> Slice:
-    read = sitk.header(path)
-    image_type = read.GetMetaData("0008|0008") if read.HasMetaDataKey("0008|0008") else ""
-    return Slice(path, read.GetSize(), sitk.affine_of(read), "LOCALIZER" in image_type)
-
-
 def checked_slices(folder: str) -> tuple[list[Slice], list[Slice]]:
     """The slices of a folder's one series in order of position, and the localisers that are filed among them."""
-    for path in filter(files.is_dicom, files.visible(folder)):
-        header(path)
-    series = [list(map(_slice, paths)) for paths in series_in(folder)]
+    found = defaultdict(list)
+    for path in map(str, filter(files.is_dicom, files.visible(folder))):
+        if "Rows" in (data := header(path)):
+            read, is_localiser = sitk.header(path), "LOCALIZER" in str(data.get("ImageType"))
+            found[data.get("SeriesInstanceUID")].append(Slice(path, read.GetSize(), sitk.affine_of(read), is_localiser))
+    series = list(found.values())
     listed = {Path(each.path).name for own in series for each in own}
     series = [own for own in series if not all(each.is_localiser for each in own)] or series
     if len(series) != 1:

@@ -25,14 +25,9 @@ _RATIO = 4096  # Neither deflate nor LZW expands by more, and no scan does under
 _CHUNK = 2**20
 
 
-def check_exists(path: str) -> None:
-    if not os.path.exists(os.path.expanduser(path)):
-        raise FileNotFoundError(f"{path} does not exist. Relative paths start from {os.getcwd()}.")
-
-
 def check_file(path: str) -> None:
     """Raise if ``LoadImage`` should not be given this file. A format that we do not read only has to exist."""
-    check_exists(path)
+    files.check_exists(path)
     with files.reading(path):
         if not os.path.isdir(location := os.path.expanduser(path)):
             check_header(location)
@@ -43,7 +38,7 @@ def check_file(path: str) -> None:
 def check_series(folder: str) -> tuple[list[dicom.Slice], list[dicom.Slice]]:
     """The slices and the localisers of a folder, if it holds one whole volume."""
     slices, localisers = dicom.checked_slices(folder)
-    _check_shape((*slices[0].size, len(slices)))
+    _voxels((*slices[0].size, len(slices)))
     check_header(slices[0].path)  # The others have its size, and are read one by one.
     return slices, localisers
 
@@ -58,13 +53,13 @@ def check_header(path: str) -> None:
     elif suffix in (*files.NIFTI, *files.MGH, ".hdr"):
         proxy = load_header(path).dataobj
         data = proxy.file_like if suffix == ".hdr" else path
-        needed = proxy.offset + _bytes(proxy.shape, proxy.dtype.itemsize)
+        needed = proxy.offset + _voxels(proxy.shape) * proxy.dtype.itemsize
         _check_stored(data, 0, needed, "gzip" if data.lower().endswith("gz") else "raw")
     elif suffix == ".npy":
         _check_npy(path)
     elif suffix in files.PICTURES:
         with Image.open(path) as picture:
-            _check_stored(path, 0, _bytes(picture.size, 1 / 8 if picture.mode in "1P" else 1), "other")
+            _check_stored(path, 0, _voxels(picture.size) // (8 if picture.mode in "1P" else 1), "other")
     elif suffix in nrrds.SUFFIXES:
         _check_nrrd(path)
     elif suffix in files.TIFF:
@@ -84,18 +79,14 @@ def load_header(path: str) -> Any:
     return nibabel.MGHImage(nibabel.arrayproxy.ArrayProxy(path, header), header.get_affine(), header)
 
 
-def _check_shape(shape: Sequence[int]) -> None:
+def _voxels(shape: Sequence[int]) -> int:
+    """How many a header claims, if that is a number that a scan can have."""
+    shape = tuple(map(int, shape))
     if min(shape, default=0) < 1:
-        raise ValueError(f"its header claims a shape of {tuple(map(int, shape))}, which holds no voxel")
-    if math.prod(map(int, shape)) > MAX_VOXELS:
-        raise ValueError(
-            f"its header claims a shape of {tuple(map(int, shape))}, above the limit of {MAX_VOXELS:,} voxels"
-        )
-
-
-def _bytes(shape: Sequence[int], itemsize: float) -> int:
-    _check_shape(shape)
-    return int(math.prod(map(int, shape)) * itemsize)
+        raise ValueError(f"its header claims a shape of {shape}, which holds no voxel")
+    if math.prod(shape) > MAX_VOXELS:
+        raise ValueError(f"its header claims a shape of {shape}, above the limit of {MAX_VOXELS:,} voxels")
+    return math.prod(shape)
 
 
 def _check_stored(path: files.PathLike, offset: int, needed: int, encoding: str) -> None:
@@ -131,7 +122,7 @@ def _check_npy(path: str) -> None:
     with open(path, "rb") as file:
         first = np.lib.format.read_magic(file) == (1, 0)
         shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
-        _check_stored(path, file.tell(), _bytes(shape, dtype.itemsize), "raw")
+        _check_stored(path, file.tell(), _voxels(shape) * dtype.itemsize, "raw")
 
 
 def _check_nrrd(path: str) -> None:
@@ -143,7 +134,7 @@ def _check_nrrd(path: str) -> None:
         raise ValueError("its header skips more lines than it can have")
     encoding = {"gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2": "bzip2"}.get(header["encoding"], "raw")
     is_text = encoding == "raw" and header["encoding"] != "raw"
-    needed = _bytes(header["sizes"], 1 if is_text else nrrd.reader._determine_datatype(header).itemsize)
+    needed = _voxels(header["sizes"]) * (1 if is_text else nrrd.reader._determine_datatype(header).itemsize)
     _check_detached(path, offset, needed, encoding)
 
 
@@ -159,7 +150,7 @@ def _check_detached(path: str, offset: int, needed: int, encoding: str) -> None:
 
 def _check_tiff(path: str) -> None:
     tags = pictures.tiff_tags(path)
-    needed = _bytes(sitk.header(path).GetSize(), sum(tags.get(Tag.BitsPerSample, (1,))) / 8)
+    needed = _voxels(sitk.header(path).GetSize()) * sum(tags.get(Tag.BitsPerSample, (1,))) // 8
     _check_stored(path, 0, needed, "raw" if tags.get(Tag.Compression, 1) == 1 else "other")
 
 
@@ -171,7 +162,7 @@ def _check_metaimage(path: str) -> None:
     text, header = found[0], sitk.header(path)
     itemsize = SimpleITK.Image([1, 1], header.GetPixelID()).GetSizeOfPixelComponent()
     shape = (*header.GetSize(), header.GetNumberOfComponents())
-    needed = _bytes(shape, 1 if re.search(rb"BinaryData *= *[Ff0]", text) else itemsize)
+    needed = _voxels(shape) * (1 if re.search(rb"BinaryData *= *[Ff0]", text) else itemsize)
     _check_detached(path, len(text), needed, "gzip" if re.search(rb"CompressedData *= *[Tt1]", text) else "raw")
 
 
@@ -181,6 +172,6 @@ def _check_dicom(path: str) -> None:
         raise ValueError("it is a DICOM file without an image, or truncated")
     shape = (data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
     # YBR_FULL_422 stores two samples of its three.
-    needed = _bytes(shape, min(data.get("SamplesPerPixel", 1), 2) * data.get("BitsAllocated", 8) / 8)
+    needed = _voxels(shape) * min(data.get("SamplesPerPixel", 1), 2) * data.get("BitsAllocated", 8) // 8
     is_raw = re.fullmatch(r"(1\.2\.840\.10008\.1\.2(\.[12])?)?", data.file_meta.get("TransferSyntaxUID", ""))
     _check_stored(path, 0, needed, "raw" if is_raw else "other")

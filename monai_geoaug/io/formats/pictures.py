@@ -130,12 +130,8 @@ def write_tiff(
     pages = array.shape[2] if dims == 3 else (*sitk.header(example).GetSize(), 1)[2] if tags else 1
     options: dict[str, Any] = {"tiffinfo": {Tag.Orientation: orientation}, "compression": "tiff_adobe_deflate"}
     if dims == 2 and tags and pages > 1:
-        what = (
-            "frames"
-            if re.search(r'(frames=|SizeT=")(?!1\b)|"axes": "T', tags.get(Tag.ImageDescription, ""))
-            else "channels"
-        )
-        options["description"] = f"ImageJ=1.11a\nimages={pages}\n{what}={pages}\n"
+        is_film = re.search(r'(frames=|SizeT=")(?!1\b)|"axes": "T', tags.get(Tag.ImageDescription, ""))
+        options["description"] = f"ImageJ=1.11a\nimages={pages}\n{'frames' if is_film else 'channels'}={pages}\n"
     elif orientation != 1 or array.dtype == bool or (tags and _needs_pillow(tags)):
         options |= {"description": f"ImageJ=1.11a\nimages={pages}\nslices={pages}\n"} if pages > 1 else {}
     else:

@@ -116,11 +116,8 @@ def as_items(entries: list[Any], image_key: str, label_key: str) -> list[dict]:
     for item in items:
         label = item.get(label_key)
         # An empty cell of a table is read as NaN.
-        if (
-            label is None
-            or (isinstance(label, str | list) and not label)
-            or (isinstance(label, float) and math.isnan(label))
-        ):
+        is_nan = isinstance(label, float) and math.isnan(label)
+        if label is None or is_nan or (isinstance(label, str | list) and not label):
             item.pop(label_key, None)
     return items
 
@@ -172,7 +169,7 @@ def _with_channel_numbers(items: list[dict], folder: Path, image_key: str, label
         return items
     cases = {}
     for found in _in_folder(folder, image_key, label_key):
-        first = files.paths_in(found[image_key])[0]
+        first = files.first_path(found[image_key])
         cases[files.stem(first)] = found
         if files.stem(first).endswith("_0000"):
             cases.setdefault(splits.case_of(first), found)

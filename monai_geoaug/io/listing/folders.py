@@ -76,9 +76,12 @@ def _of_patient(folder: Path, depth: int) -> list[Pair]:
 
 
 def _is_plain(folder: Path) -> bool:
-    return words.is_plain(folder.name) and bool(
-        words.part(folder.name) or {*words.of(folder.name)} & (words.IMAGE | words.LABEL)
-    )
+    found = set(words.of(folder.name))
+    return words.is_plain(folder.name) and bool(words.part(folder.name) or found & (words.IMAGE | words.LABEL))
+
+
+def _is_series(folder: Path) -> bool:
+    return not _is_plain(folder) and any(map(files.is_dicom, files.visible(folder)))
 
 
 def _plain_folders(folder: Path) -> list[Path]:
@@ -130,15 +133,7 @@ def _paired(scans: pairing.Named, folder: Path, label_folder: Path | None) -> li
 
 def _scans_in(folder: Path) -> pairing.Named:
     """The path of each scan in a folder, by its name."""
-    found = [
-        entry
-        for entry in files.visible(folder)
-        if (
-            not _is_plain(entry) and any(map(files.is_dicom, files.visible(entry)))
-            if entry.is_dir()
-            else files.suffix(entry)
-        )
-    ]
+    found = [entry for entry in files.visible(folder) if (_is_series(entry) if entry.is_dir() else files.suffix(entry))]
     series = dicom.series_in(folder)
     # Radiographs are a series each; slices of volumes make the folder itself the scan.
     found += sorted(Path(slices[0]) for slices in series) if all(len(slices) == 1 for slices in series) else [folder]

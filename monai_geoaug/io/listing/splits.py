@@ -128,7 +128,7 @@ def _parts(items: list[dict], content: Any, path: Path, image_key: str) -> list[
                 place = Path(datalists.locate(text, path.parent))
                 is_path = bool(re.search(r"[/\\]", text)) or os.path.exists(place)
                 listed[_without_suffix(place) if is_path else files.stem(text)] = part
-    names = (_names_of(files.paths_in(item.get(image_key))) for item in items)
+    names = (_names_of(files.first_path(item.get(image_key))) for item in items)
     return [next((listed[name] for name in own if name in listed), None) for own in names]
 
 
@@ -141,11 +141,10 @@ def case_of(image: str) -> str:
     return re.sub(r"_\d{4}$", "", files.stem(image))
 
 
-def _names_of(channels: list[str]) -> Iterator[str]:
+def _names_of(image: str) -> Iterator[str]:
     """What a list may call this scan, the most exact first: its path, its name, its case, and then its patient."""
-    if not channels:
+    if not image:
         return
-    image = channels[0]
     folder, name = os.path.split(_without_suffix(Path(image)))
     for own in (name, case_of(image)):
         yield from (os.path.join(folder, own), own)

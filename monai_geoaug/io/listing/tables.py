@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from monai_geoaug.io import files
@@ -34,13 +34,10 @@ def entries_in(path: Path, image_key: str, label_key: str) -> list[dict[str, str
         if any("\n" in cell and any(map(files.suffix, re.split(f"[{_DELIMITERS}\n]", cell))) for cell in row):
             raise ValueError(f"A quotation mark above line {line} of {path} takes in several rows. Close it.")
         if row != header:
-            entries[line] = {
-                name: cell for name, cell in zip(header, row, strict=False) if name and cell.casefold() not in _NOTHING
-            }
-    image, label = (
-        _column(path, header, [*entries.values()], key, usual)
-        for key, usual in ((image_key, "image"), (label_key, "label"))
-    )
+            named = zip(header, row, strict=False)
+            entries[line] = {name: cell for name, cell in named if name and cell.casefold() not in _NOTHING}
+    image = _column(path, header, entries.values(), image_key, "image")
+    label = _column(path, header, entries.values(), label_key, "label")
     for line, entry in entries.items():
         if image not in entry:
             raise ValueError(
@@ -98,12 +95,10 @@ def _names(column: str, key: str, usual: str) -> bool:
     return words.is_plain(column) and bool(set(words.of(column)) & (words.IMAGE | words.PATH))
 
 
-def _column(path: Path, header: list[str], entries: list[dict[str, str]], key: str, usual: str) -> str | None:
-    found = [name for name in header if words.of(name) == words.of(key)] or [
-        name
-        for name in header
-        if _names(name, key, usual) and any(files.names_file(entry.get(name, "")) for entry in entries)
-    ]
+def _column(path: Path, header: list[str], entries: Collection[dict], key: str, usual: str) -> str | None:
+    with_paths = [name for name in header if any(files.names_file(entry.get(name, "")) for entry in entries)]
+    exact = [name for name in header if words.of(name) == words.of(key)]
+    found = exact or [name for name in with_paths if _names(name, key, usual)]
     if len(found) > 1:
         raise ValueError(f"In {path}, both {found[0]!r} and {found[1]!r} may be the {usual}s. Set {usual}_key to one.")
     if found and words.part(found[0]) == "held out" and key == usual:

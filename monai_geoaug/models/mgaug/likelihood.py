@@ -41,8 +41,8 @@ class Likelihood:
         level = next((one for one in levels[::-1] if math.prod(one.grid.shape) <= _MOST_VOXELS), levels[0])
         self.atlas, self.grid, self.space = atlas, level.grid, level.space
 
-    def observe(self, subjects: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Observations:
-        fixed_batch = in_frame(self.atlas.as_seen(subjects, poses), poses)
+    def observe(self, scans: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Observations:
+        fixed_batch = in_frame(self.atlas.as_seen(scans, poses), poses)
         images, weights = map(torch.stack, zip(*(fixed.resample(self.grid) for fixed in fixed_batch), strict=True))
         logs = np.array([affine.log(pose[:-1, :-1]) for pose in poses.numpy()])
         weights = weights * self.atlas.template.resample(self.grid)[1]

@@ -213,9 +213,9 @@ class MGAug(FittedModel):
             return self._split(tie, self.draw_shapes([tie], rng)[0].numpy())
         return self._split(tie, self._samplers[tie.group].draw(rng, self.recipe.only[tie.group]))
 
-    def _first_guess(self, group: int, subjects: Sequence[RegistrationImage], poses: Tensor) -> Tensor:
-        network, atlas = self.networks[group], self.fitted.atlases[group].to(subjects[0].image.values.device)
+    def _first_guess(self, group: int, scans: Sequence[RegistrationImage], poses: Tensor) -> Tensor:
+        network, atlas = self.networks[group], self.fitted.atlases[group].to(scans[0].image.values.device)
         likelihood = Likelihood(atlas)
-        unknown = torch.zeros(len(subjects), *atlas.space.momentum_shape, dtype=torch.float32)
-        coordinates = network.estimate(likelihood.forces(likelihood.observe(subjects, poses, unknown)).cpu())
+        unknown = torch.zeros(len(scans), *atlas.space.momentum_shape, dtype=torch.float32)
+        coordinates = network.estimate(likelihood.forces(likelihood.observe(scans, poses, unknown)).cpu())
         return unpacked(atlas.space, network.decode(network.posterior(coordinates)[0].mean))[0]

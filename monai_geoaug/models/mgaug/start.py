@@ -42,15 +42,15 @@ def warm_start(
     Args:
         shapes: (scans, length).
         forces: what the encoder sees of each scan's image.
-        levers: (length,) weights under which shapes are compared.
+        displacement_scales: (length,) weights under which shapes are compared.
         num_modes: None chooses it on held-out scans.
         settings: the network's sizes.
         rng: for the clustering and the hidden layers.
     """
     count, mean = len(shapes), shapes.mean(0)
-    centred, lever = (shapes - mean).double().numpy(), displacement_scales.double().numpy()
+    centred, weights = (shapes - mean).double().numpy(), displacement_scales.double().numpy()
     latent = min(settings.latent_size, count // 2, shapes.shape[1])
-    left, values, right = np.linalg.svd(centred * lever / np.sqrt(count), full_matrices=False)
+    left, values, right = np.linalg.svd(centred * weights / np.sqrt(count), full_matrices=False)
     spread, axes = np.maximum(values[:latent], _TINY), right[:latent]
     principal = left[:, :latent] * values[:latent] * np.sqrt(count)
 
@@ -73,7 +73,7 @@ def warm_start(
         "mean": mean.numpy(),
         "scale": scale,
         "basis": basis / scale,
-        "projection": (axes * lever).T / spread @ turn,
+        "projection": (axes * weights).T / spread @ turn,
         "shares": modes.shares,
         "readout": directions @ readout,
         "readout_bias": readout_bias,

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from tqdm.auto import tqdm
 
 from monai_geoaug import kernels
 from monai_geoaug.execution.executor import Checkpoint, Executor, cache_key
@@ -48,13 +47,8 @@ class _Run:
         share = math.ceil(len(batch) / self.ranks)
         own = np.arange(self.rank * share, (self.rank + 1) * share)
         weights, own = kernels.upload((own < len(batch)) * self.ranks / len(batch), like), own % len(batch)
-        value = (
-            self.module(
-                Observations(*(kernels.upload(values[batch[own]], like) for values in self.scans[:3])),
-                kernels.upload(normal[own], like),
-            )
-            * weights
-        ).sum()
+        scans = Observations(*(kernels.upload(values[batch[own]], like) for values in self.scans[:3]))
+        value = (self.module(scans, kernels.upload(normal[own], like)) * weights).sum()
         annealing = (1 + math.cos(math.pi * number / settings.steps)) / 2
         self.optimiser.param_groups[0]["lr"] = settings.learning_rate * annealing
         self.optimiser.zero_grad()
@@ -103,12 +97,8 @@ def train(
             )
         return checkpoint
 
-    problem = (
-        None if executor.cache_dir is None else cache_key(start.state_dict(), likelihood.atlas, scans, settings, seed)
-    )
-    with tqdm(
-        desc="Training", total=settings.steps, unit="step", disable=not executor.progress or executor.rank > 0
-    ) as bar:
+    problem = cache_key(start.state_dict(), likelihood.atlas, scans, settings, seed) if executor.cache_dir else None
+    with executor.bar("Training", settings.steps, "step") as bar:
         for first in range(0, settings.steps, _CHECKPOINT_STEPS):
             run.restore(executor.cached_together(advance, problem, first))
             bar.update(min(first + _CHECKPOINT_STEPS, settings.steps) - bar.n)
