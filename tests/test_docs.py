@@ -13,7 +13,7 @@ import monai_geoaug
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    ("kernels", "version"),
+    ("checks", "kernels", "version"),
     ("geometry",),
     ("metatensor",),
     ("io",),

@@ -17,6 +17,7 @@ from monai_geoaug.augment.detail import with_detail
 from monai_geoaug.augment.integration import Draw, FoldCount, Outcome
 from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.augment.sample import Item, Sample, as_batch
+from monai_geoaug.checks import whole
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis
 from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, kept_metadata
@@ -64,8 +65,8 @@ class Augmenter:
         pair = isinstance(t_range, Sequence | np.ndarray) and len(t_range) == 2
         if t_range is not None and not (pair and all(map(math.isfinite, t_range)) and t_range[0] <= t_range[1]):
             raise ValueError(f"t_range must be a finite (low, high) pair, such as (0, 1.5), not {t_range!r}.")
-        if count is not None and not (isinstance(count, numbers.Integral) and 1 <= count <= _MOST_TARGETS):
-            raise ValueError(f"num_targets must be a whole number from 1 to {_MOST_TARGETS:,}, not {count!r}.")
+        if count is not None:
+            whole("num_targets", count, 1, _MOST_TARGETS)
         if not (isinstance(self.detail, numbers.Real) and 0 <= self.detail < math.inf):
             raise ValueError(f"detail must be a number from 0 up, such as 1, not {self.detail!r}.")
         if not all(isinstance(size, numbers.Integral | None) for size in ensure_tuple(self.spatial_size)):

@@ -1,7 +1,6 @@
 """Test-time augmentation along geodesics (Shen et al., section 4.1 and figure 3)."""
 
 import functools
-import numbers
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from monai_geoaug import metatensor
 from monai_geoaug.augment.affine_ranges import AffineRanges, Range
 from monai_geoaug.augment.augmenter import Augmenter
 from monai_geoaug.augment.sample import Item, Sample
+from monai_geoaug.checks import whole
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.inferers import scores, views
 from monai_geoaug.inferers.arguments import Arguments, Call
@@ -121,8 +121,8 @@ class GeodesicTTAInferer(Inferer):
             raise ValueError(f"activation must be 'softmax', 'sigmoid' or None, not {activation!r}.")
         if fusion not in ("mean", "vote"):
             raise ValueError(f"fusion must be 'mean' or 'vote', not {fusion!r}.")
-        _check_count("num_samples", num_samples, _MOST_SAMPLES)
-        _check_count("views_per_batch", views_per_batch, _MOST_PER_BATCH)
+        whole("num_samples", num_samples, 1, _MOST_SAMPLES)
+        whole("views_per_batch", views_per_batch, 1, _MOST_PER_BATCH)
         self.model, self.activation, self.fusion = as_model(model), activation, fusion
         self.inferer = SimpleInferer() if inferer is None else inferer
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
@@ -239,11 +239,6 @@ class GeodesicTTAInferer(Inferer):
                 view, n = divmod(at, len(grids))
                 back = views.way_back(values, grids[n], drawn[n][view]) if values.ndim > 1 else None
                 fusions[name][n].add(torch.atleast_1d(values), back)
-
-
-def _check_count(name: str, count: int, most: int) -> None:
-    if not (isinstance(count, numbers.Integral) and 1 <= count <= most):
-        raise ValueError(f"{name} must be a whole number, at least 1 and at most {most:,}, not {count!r}.")
 
 
 def _one_each(tie: Ties, count: int) -> list[Any]:

@@ -6,8 +6,9 @@ from typing import Literal
 
 from monai_geoaug.augment.affine_ranges import AffineRanges, Range
 from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.checks import check_numbers
 from monai_geoaug.models import Model, RandomGeodesics
-from monai_geoaug.models.mgaug.settings import MOST_STEPS, check_numbers
+from monai_geoaug.models.mgaug.settings import MOST_STEPS
 
 _PADDINGS = "border", "zeros", "reflection"
 

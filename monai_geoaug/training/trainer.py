@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from monai_geoaug.atlas.fitting import cohort_of
+from monai_geoaug.checks import whole
 from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
-from monai_geoaug.models.mgaug.settings import MOST_STEPS, whole
+from monai_geoaug.models.mgaug.settings import MOST_STEPS
 from monai_geoaug.models.mgaug.shapes import read
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.training.samples import Task, TrainingSample, samples_of

@@ -13,6 +13,7 @@ from torch import Tensor
 from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
 from monai_geoaug.atlas.fitting import CohortFitter, cohort_of, fit_executor
 from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.checks import whole
 from monai_geoaug.geometry import SobolevMetric
 from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io.listing.splits import Fold
@@ -24,7 +25,7 @@ from monai_geoaug.models.mgaug.learning import learn
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.network import Network
 from monai_geoaug.models.mgaug.sampler import Sampler
-from monai_geoaug.models.mgaug.settings import MOST_MODES, TrainingSettings, whole
+from monai_geoaug.models.mgaug.settings import MOST_MODES, TrainingSettings
 from monai_geoaug.models.mgaug.shapes import packed, unpacked
 from monai_geoaug.placement.tie import Tie, pose_log
 from monai_geoaug.registration import RegistrationSettings
