@@ -19,12 +19,12 @@ from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Copy, copies_of, others_in
 from monai_geoaug.cli.outputs import check_outputs
 from monai_geoaug.geometry import Deformation
-from monai_geoaug.geometry.grid import Grid, flat_axis, transform_points
+from monai_geoaug.geometry.grid import Grid, transform_points
 from monai_geoaug.geometry.images import in_dims, shaped_like, voxels
 from monai_geoaug.io import Scan, atomic_path, read_image
 from monai_geoaug.io.files import Kind, check_exists, first_path, paths_in
 from monai_geoaug.io.fingerprints import digest, of_path
-from monai_geoaug.io.writing import split_by_file, write_field, write_like
+from monai_geoaug.io.writing import split_by_file, write_field, write_label, write_like
 from monai_geoaug.report.cases import Entry, listed, read_case
 
 MAX_SAMPLES, MAX_COPIES = 10_000, 1_000_000
@@ -114,35 +114,31 @@ def _write(copy: Copy, scan: Scan, deformation: Deformation, args: argparse.Name
     with atomic_path(copy.record) as temporary:
         temporary.write_text(_fingerprint(copy.entry))
     if copy.labels:
-        label, start = _deformed_label(scan, deformation, padding if isinstance(padding, str) else "zeros")
-        _write_channels(label, paths_in(copy.entry.label), copy.labels, "label", start)
+        _write_label(copy, scan, deformation, padding if isinstance(padding, str) else "zeros")
     if args.fields:
         for field, path in zip((deformation, deformation.inverse()), copy.fields, strict=True):
             write_field(field, path, image)
     _write_channels(image, paths_in(copy.entry.image), copy.images, "image")
 
 
-def _deformed_label(scan: Scan, deformation: Deformation, padding: str) -> tuple[Tensor, np.ndarray | None]:
-    """The label, and the index of its first voxel if it was cropped to its structures and so had to be extended."""
-    label, grid = cast(MetaTensor, scan.label_source), cast(Grid, scan.label_grid)
-    values, inside = in_dims(voxels(label), grid), transform_points(grid.world_to_voxel, scan.grid.corners)
+def _write_label(copy: Copy, scan: Scan, deformation: Deformation, padding: str) -> None:
+    """A label keeps its grid, unless it was cropped to its structures: on its image's they have room to move."""
+    originals, grid = paths_in(copy.entry.label), cast(Grid, scan.label_grid)
+    label, image = cast(MetaTensor, scan.label_source), cast(MetaTensor, scan.source)
+    values, corners = in_dims(voxels(label), grid), transform_points(grid.world_to_voxel, scan.grid.corners)
     # Voxels that lie within the label's outermost ones, as a finer image's do, are covered already.
-    low = np.minimum(np.floor(inside.min(0) + 0.501), 0).astype(int)
-    high = np.maximum(np.ceil(inside.max(0) - 0.501) + 1, grid.shape).astype(int)
-    start = None
-    if tuple(high - low) != grid.shape:
-        array = values.numpy()
-        padded = np.zeros((len(array), *(high - low)), array.dtype)
-        padded[0] = len(array) > 1 and (array.sum(0) == 1).all()  # The background of a one-hot label.
-        padded[:, *map(slice, -low, grid.shape - low, strict=True)] = array
-        start = np.insert(low, flat_axis(label.shape[1:]), 0) if label.ndim > padded.ndim else low
-        values, grid = voxels(padded), grid.window(low, high - low)
-    return shaped_like(replace(deformation, source=grid, target=grid)(values, "label", padding), label), start
+    if (corners > -0.501).all() and (corners < np.subtract(grid.shape, 0.499)).all():
+        deformed = replace(deformation, source=grid, target=grid)(values, "label", padding)
+        _write_channels(shaped_like(deformed, label), originals, copy.labels, "label")
+        return
+    extended = Deformation.affine(grid).onto(scan.grid)(values, "label", "zeros")
+    if len(values) > 1 and (values.numpy().sum(0) == 1).all():  # A one-hot label has a channel for the background.
+        extended.numpy()[0] += ~extended.numpy().any(0)
+    deformed = deformation(extended, "label", padding).reshape(-1, *image.shape[1:])
+    write_label(MetaTensor(deformed, image.affine), originals, copy.labels, image)
 
 
-def _write_channels(
-    values: Tensor, originals: Sequence[str], paths: Sequence[Path], kind: Kind, start: np.ndarray | None = None
-) -> None:
+def _write_channels(values: Tensor, originals: Sequence[str], paths: Sequence[Path], kind: Kind) -> None:
     """Give each file of a scan its own channels back."""
     for part, original, path in zip(split_by_file(values, originals, kind), originals, paths, strict=True):
-        write_like(part, original, path, kind, start)
+        write_like(part, original, path, kind)

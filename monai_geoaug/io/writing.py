@@ -59,17 +59,10 @@ def output_suffix(original: files.PathLike) -> str:
     return suffix if suffix in _WRITABLE else _SUBSTITUTES.get(suffix, ".nii.gz")
 
 
-def write_like(
-    values: Tensor,
-    original: files.PathLike,
-    path: files.PathLike,
-    kind: files.Kind = None,
-    start: np.ndarray | None = None,
-) -> None:
+def write_like(values: Tensor, original: files.PathLike, path: files.PathLike, kind: files.Kind = None) -> None:
     """Write ``values``, laid out as ``read_image(original, kind)``, with the original's geometry, dtype and scaling.
 
-    The suffix of ``path`` sets the format; ``output_suffix`` gives the original's. Values on a grid that reaches
-    beyond the original's need ``start``, the original's index of their first voxel.
+    The suffix of ``path`` sets the format; ``output_suffix`` gives the original's.
     """
     suffix, source = files.suffix(path), os.path.expanduser(original)
     if suffix not in _WRITABLE:
@@ -78,25 +71,23 @@ def write_like(
         raise ValueError(f"A picture cannot hold the geometry of {original}. Use {output_suffix(original)}.")
     like, values = read_image(original, kind), voxels(values).detach().cpu()
     files.check_not_inputs([path], [source])
-    if len(values) != len(like) or (start is None and values.shape != like.shape):
+    if values.shape != like.shape:
         raise ValueError(
             f"Cannot write {path}: the values have the shape {tuple(values.shape)}, but {original} has "
             f"{tuple(like.shape)}."
         )
     array = file_layout(values.float() if values.dtype == torch.bfloat16 else values, like).numpy()
-    dims, shift = like.ndim - 1, np.eye(len(like.affine))
-    shift[:dims, -1] = 0 if start is None else start
-    affine, formats = like.affine.numpy() @ shift, {suffix, files.suffix(source)}
+    affine, formats = like.affine.numpy(), {suffix, files.suffix(source)}
     with atomic_path(path) as temporary:
         if formats <= {*files.NIFTI} or (suffix in files.NIFTI and ".hdr" in formats):
-            _scaled(array, source, affine, None if start is None else shift).to_filename(temporary)
+            _scaled(array, source, affine).to_filename(temporary)
             return
         array = _stored(array, voxels(like).numpy().dtype)
-        if formats <= {*nrrds.SUFFIXES} and start is None:
+        if formats <= {*nrrds.SUFFIXES}:
             nrrds.write_like(array, source, temporary)
         else:
             indexed = kind == "label" or like.meta.get("mode") == "P"
-            _write_array(array, affine, dims, source, source, temporary, start, indexed)
+            _write_array(array, affine, like.ndim - 1, source, source, temporary, indexed)
 
 
 def label_paths(base: Path, examples: Sequence[str], image: MetaTensor) -> list[Path]:
@@ -132,14 +123,7 @@ def split_by_file(values: Tensor, paths: Sequence[str], kind: files.Kind = None)
 
 
 def _write_array(
-    array: np.ndarray,
-    affine: np.ndarray,
-    dims: int,
-    beside: str,
-    example: str,
-    path: Path,
-    start: np.ndarray | None = None,
-    indexed: bool = True,
+    array: np.ndarray, affine: np.ndarray, dims: int, beside: str, example: str, path: Path, indexed: bool = True
 ) -> None:
     """Write an array whose channels come last, placed as the file ``beside`` is, with the meaning of ``example``."""
     suffix = files.suffix(path)
@@ -153,7 +137,7 @@ def _write_array(
     else:
         array = array.astype({"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype), copy=False)
         if suffix == ".nrrd":
-            nrrds.write(array, affine, dims, example, path, start)
+            nrrds.write(array, affine, dims, example, path)
         elif suffix == ".mha":
             sitk.write(array, affine, dims, path)
         else:
@@ -204,7 +188,7 @@ def _stored(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.rint(array.astype(np.float64)).clip(low, high).astype(dtype)
 
 
-def _scaled(array: np.ndarray, source: str, affine: np.ndarray, shift: np.ndarray | None) -> Any:
+def _scaled(array: np.ndarray, source: str, affine: np.ndarray) -> Any:
     """A NIfTI image that is stored as ``source`` is, and has its whole header if that is a NIfTI too."""
     original = load_header(source)
     slope, intercept, dtype = original.dataobj.slope, original.dataobj.inter, original.get_data_dtype()
@@ -213,9 +197,8 @@ def _scaled(array: np.ndarray, source: str, affine: np.ndarray, shift: np.ndarra
     array = unstructured_to_structured(_stored(array, dtype[0]), dtype) if dtype.names else _stored(array, dtype)
     if files.suffix(source) in files.NIFTI:
         array = array.reshape(*array.shape[:3], *original.shape[3:])
-        header = original.header if shift is None else nifti.moved(original.header, array.shape, shift)
         # With no affine, nibabel leaves the qform and the sform as they are; with a slope, it does not rescale.
-        image = type(original)(array, None, header)
+        image = type(original)(array, None, original.header)
     else:
         image = nifti.placed(array, affine)
     image.header.set_slope_inter(slope, intercept)

@@ -9,7 +9,7 @@ import SimpleITK
 from PIL import Image
 
 from monai_geoaug.geometry import affine
-from monai_geoaug.io import list_items, read_image
+from monai_geoaug.io import Cohort, list_items, read_image
 from monai_geoaug.io.phantoms import phantom
 
 
@@ -176,11 +176,12 @@ def test_requests_that_cannot_be_met(run, files):
 
 
 @pytest.mark.parametrize("name", ["mask.seg.nrrd", "mask.nii.gz", "mask.mha"])
-def test_a_cropped_label_gets_room_to_move(run, name):
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_cropped_label_gets_room_to_move(run, name, step):
     block = np.zeros((24, 20, 22), np.float32)
     block[8:15, 6:13, 9:16] = 100
     save("a.nii", block)
-    mask = SimpleITK.ReadImage("a.nii")[8:15, 6:13, 9:16] > 0
+    mask = SimpleITK.ReadImage("a.nii")[8:15, 6:13, 9:16][::step] > 0
     if name.endswith(".nrrd"):
         fields = {"Segment0_Name": "Läsion", "Segment0_Extent": "0 6 0 6 0 6"}
         for key, value in {**fields, "Segmentation_ReferenceImageExtentOffset": "8 6 9"}.items():
@@ -190,6 +191,16 @@ def test_a_cropped_label_gets_room_to_move(run, name):
     image, label = (SimpleITK.ReadImage(path) for path in ("out/images/a_aug000.nii", f"out/labels/a_aug000{name[4:]}"))
     assert (label.GetSize(), label.GetOrigin()) == (image.GetSize(), image.GetOrigin())
     assert SimpleITK.GetArrayFromImage(label != (image > 50)).sum() < 0.1 * 7**3
+    assert len(Cohort("out")[0].label) == 24
     if name.endswith(".nrrd"):
         keys = ("Segment0_Name", "Segment0_Extent", "Segmentation_ReferenceImageExtentOffset")
         assert list(map(label.GetMetaData, keys)) == ["Läsion", "0 23 0 19 0 21", "0 0 0"]
+
+
+def test_a_cropped_one_hot_label_stays_one_hot(run):
+    save("a.nii", np.random.default_rng(0).integers(1, 99, (20, 20, 20), np.int16))
+    save("b.nii", np.eye(2, dtype=np.uint8)[np.pad(np.ones((6, 6, 6), int), 2)])
+    run("augment random a.nii --label b.nii -o out")
+    label = voxels("out/labels/a_aug000.nii")
+    assert (label.sum(-1) == np.ones((20, 20, 20))).all()
+    assert 100 < label[..., 1].sum() < 400

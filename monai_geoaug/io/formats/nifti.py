@@ -28,15 +28,3 @@ def placed(array: np.ndarray, affine: np.ndarray, beside: str = "") -> nibabel.N
     image.header.set_qform(sitk.unsheared(affine), "aligned")  # ITK refuses a sheared sform that has no qform.
     image.header.set_xyzt_units("mm")
     return image
-
-
-def moved(header: Any, shape: tuple[int, ...], shift: np.ndarray) -> Any:
-    """The header of a larger grid, whose voxel indices ``shift`` sends to those of the old one."""
-    header, best = header.copy(), header.get_best_affine()
-    (sform, sform_code), (qform, qform_code) = header.get_sform(coded=True), header.get_qform(coded=True)
-    header.set_data_shape(shape)
-    if qform_code:
-        header.set_qform(qform @ shift, qform_code)
-    if sform_code or not qform_code:
-        header.set_sform((sform if sform_code else best) @ shift, sform_code or "aligned")
-    return header

@@ -16,7 +16,7 @@ from monai_geoaug.io import files
 SUFFIXES = (".nrrd", ".nhdr")
 _STORAGE = re.compile(rb"(type|endian|encoding|data ?file|(line|byte) ?skip|min|max): ")
 _EXTENT = re.compile(rb"^(Segment\d+_Extent:=).*")
-_OFFSET = b"Segmentation_ReferenceImageExtentOffset:="
+_OFFSET = re.compile(rb"^(Segmentation_ReferenceImageExtentOffset:=).*")
 
 
 def _space_axes(header: dict[str, Any]) -> list[int]:
@@ -54,8 +54,8 @@ def write_like(array: np.ndarray, original: str, path: Path) -> None:
     _write(array, _lines(original), sizes[axes], path)
 
 
-def write(array: np.ndarray, affine: np.ndarray, dims: int, example: str, path: Path, start: np.ndarray | None) -> None:
-    """Write voxels on any grid, with the example's segments. ``start`` is their first voxel in the example's grid."""
+def write(array: np.ndarray, affine: np.ndarray, dims: int, example: str, path: Path) -> None:
+    """Write voxels on any grid, with the example's segments."""
     to_lps = orientation_ras_lps(to_affine_nd(dims, affine))
     shape, layered = array.shape[:dims], array.ndim > dims
     array = np.moveaxis(array, -1, 0) if layered else array
@@ -68,13 +68,8 @@ def write(array: np.ndarray, affine: np.ndarray, dims: int, example: str, path: 
         "space origin": nrrd.format_vector(to_lps[:-1, -1]),
     }
     lines = [b"NRRD0004", *(f"{key}: {value}".encode() for key, value in fields.items())]
-    for line in _lines(example) if files.suffix(example) in SUFFIXES else ():
-        if line.startswith(_OFFSET):
-            offset = np.zeros(3, int) if start is None else np.array(line.removeprefix(_OFFSET).split(), int)
-            offset[:dims] += 0 if start is None else start
-            lines.append(_OFFSET + nrrd.format_number_list(offset).encode())
-        elif b":=" in line:
-            lines.append(line)
+    if files.suffix(example) in SUFFIXES:
+        lines += [_OFFSET.sub(rb"\g<1>0 0 0", line) for line in _lines(example) if b":=" in line]
     _write(array, lines, shape, path)
 
 
