@@ -18,13 +18,15 @@ from monai_geoaug.augment.augmenter import Augmenter
 from monai_geoaug.cli import arguments
 from monai_geoaug.cli.names import Copy, copies_of, others_in
 from monai_geoaug.cli.outputs import check_outputs
+from monai_geoaug.execution.executor import cache_key
 from monai_geoaug.geometry import Deformation
 from monai_geoaug.geometry.grid import Grid, transform_points
 from monai_geoaug.geometry.images import in_dims, shaped_like, voxels
 from monai_geoaug.io import Scan, atomic_path, read_image
 from monai_geoaug.io.files import Kind, check_exists, first_path, paths_in
-from monai_geoaug.io.fingerprints import digest, of_path
+from monai_geoaug.io.fingerprints import of_path
 from monai_geoaug.io.writing import split_by_file, write_field, write_label, write_like
+from monai_geoaug.models import Model
 from monai_geoaug.report.cases import Entry, listed, read_case
 
 MAX_SAMPLES, MAX_COPIES = 10_000, 1_000_000
@@ -77,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{others[0]} has the name of a new copy. Pass --overwrite, or choose another output.")
     outputs = [*others, *(path for copy in copies for path in copy.paths())]
     check_outputs(outputs, arguments.inputs_of(args), overwrite=args.overwrite or args.resume)
-    copies = [copy for copy in copies if not (args.resume and _is_complete(copy, args))]
+    copies = [copy for copy in copies if not (args.resume and _is_complete(copy, model, args))]
     for path in others:
         path.unlink()
     with_progress = tqdm(copies, "Augmenting", unit="copy", disable=args.quiet)
@@ -88,31 +90,33 @@ def run(args: argparse.Namespace) -> None:
             # A copy depends on its own name alone, so more scans, more samples or a restart leave it the same.
             rng = np.random.RandomState([args.seed, zlib.crc32(os.fsencode(copy.case_name)), copy.number])
             deformation = model.sample(scan.source, rng, tie=tie, t_range=args.t_range, num_targets=args.num_targets)
-            _write(copy, scan, deformation, args)
+            _write(copy, scan, deformation, _recipe(entry, model, args), args)
     print(f"Wrote {len(copies)} deformed {'copy' if len(copies) == 1 else 'copies'} under {args.output}")
 
 
-def _fingerprint(entry: Entry) -> str:
-    return digest(str(of_path(path)).encode() for path in entry.paths)
+def _recipe(entry: Entry, model: Model, args: argparse.Namespace) -> str:
+    """A fingerprint of all that decides a copy, apart from its name."""
+    options = args.seed, args.t_range or model.t_range, args.num_targets, args.padding_mode, args.label_affine
+    return cache_key(list(map(of_path, entry.paths)), model.fingerprint, options)
 
 
-def _is_complete(copy: Copy, args: argparse.Namespace) -> bool:
-    if copy.images[0].exists() and copy.record.exists() and copy.record.read_text() != _fingerprint(copy.entry):
+def _is_complete(copy: Copy, model: Model, args: argparse.Namespace) -> bool:
+    if copy.images[0].exists() and copy.record.exists() and copy.record.read_text() != _recipe(copy.entry, model, args):
         raise FileExistsError(
-            f"Cannot resume: {copy.images[0]} was made from another scan or label than those of "
-            f"{first_path(copy.entry.image)}. Pass --overwrite instead, or choose another output."
+            f"Cannot resume: {copy.images[0]} was made from another scan or label than {first_path(copy.entry.image)}, "
+            "or with another model or other options. Repeat those, pass --overwrite, or choose another output."
         )
     return all(map(Path.exists, copy.paths(fields=args.fields)))
 
 
-def _write(copy: Copy, scan: Scan, deformation: Deformation, args: argparse.Namespace) -> None:
+def _write(copy: Copy, scan: Scan, deformation: Deformation, recipe: str, args: argparse.Namespace) -> None:
     """The old image goes first and the new one comes last, so a kill never pairs it with another draw's label."""
     padding = args.padding_mode
     image = deformation(scan.source, "bilinear", padding)
     for path in copy.paths():
         path.unlink(missing_ok=True)
     with atomic_path(copy.record) as temporary:
-        temporary.write_text(_fingerprint(copy.entry))
+        temporary.write_text(recipe)
     if copy.labels:
         _write_label(copy, scan, deformation, padding if isinstance(padding, str) else "zeros")
     if args.fields:

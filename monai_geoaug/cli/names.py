@@ -24,7 +24,7 @@ class Copy(NamedTuple):
     images: list[Path]
     labels: list[Path]
     fields: list[Path]
-    record: Path  # Holds the fingerprint of the files that it was made from.
+    record: Path  # Holds the fingerprint of the files, the model and the options that it was made with.
 
     def paths(self, *, fields: bool = True) -> list[Path]:
         return [*self.images, *self.labels, *(self.fields if fields else ())]

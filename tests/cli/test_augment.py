@@ -204,3 +204,12 @@ def test_a_cropped_one_hot_label_stays_one_hot(run):
     label = voxels("out/labels/a_aug000.nii")
     assert (label.sum(-1) == np.ones((20, 20, 20))).all()
     assert 100 < label[..., 1].sum() < 400
+
+
+def test_resuming_needs_the_model_and_the_options_of_the_first_run(run, saved, files):
+    scan = files[0]["image"]
+    run(f"augment random {scan} -o out")
+    for other in (saved, "random --seed 1", "random --t-range 0 3", "random --padding-mode zeros"):
+        model, _, options = str(other).partition(" ")
+        assert "other options" in run(f"augment {model} {scan} -o out -n 2 --resume {options}", fails=True)
+    assert "1 deformed copy" in run(f"augment random {scan} -o out -n 2 --resume")

@@ -72,6 +72,8 @@ def test_a_kill_during_augment_leaves_whole_pairs_and_resumes(run, saved, scans)
     for item in list_items("out"):
         image, label = (Path(item[key]).relative_to("out") for key in ("image", "label"))
         assert (left[image] == new[image]) == (left[label] == new[label])
-    assert "1 deformed copy" in run(f"augment {saved} {scans} -o out --resume")
-    second = Path("images/phantom_001_aug000.nii.gz")
-    assert visible("out")[second] == new[second]
+    assert "other options" in run(f"augment {saved} {scans} -o out --resume", fails=True)
+    for item in list_items("out")[1:]:
+        Path(item["image"]).unlink()
+    assert "5 deformed copies" in run(f"augment {saved} {scans} -o out --resume")
+    assert visible("out") == new
