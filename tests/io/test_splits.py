@@ -74,3 +74,25 @@ def test_the_folds_of_nnunet(tree, found):
         list_items(tree() / raw)
     assert [found(tree() / raw, fold=fold) for fold in (0, 1)] == [[(scans[1],), (scans[2],)], [(scans[0],)]]
     assert len(found(tree() / raw, fold="all")) == 3
+
+
+@pytest.mark.parametrize("place", [".", "splits", "ImageSets/Segmentation"])
+@pytest.mark.parametrize("line", ["{}", "{}.png 3", "images/{0}.png labels/{0}.png"])
+def test_lists_in_text_files(tree, found, place, line):
+    folder = tree("images/a.png", "images/b.png", "images/c.png", f"{place}/trainval.txt")
+    for name, case in (("train", "a"), ("val_list", "b"), ("test", "c")):
+        (folder / place / f"{name}.txt").write_text(line.format(case) + "\r\n\n")
+    assert found(folder) == [("images/a.png",)]
+
+
+@pytest.mark.parametrize(
+    ("key", "kept", "held_out"), [("Usage", "Training", "Val"), ("is_valid", False, True), ("is_train", "1", "0")]
+)
+def test_other_ways_to_mark_a_row(key, kept, held_out):
+    assert images([{"image": "a.nii", key: kept}, {"image": "b.nii", key: held_out}]) == ["a.nii"]
+
+
+@pytest.mark.parametrize("names", [("train_1.nii", "val_1.nii"), ("trainA/a.nii", "testA/b.nii")])
+def test_names_that_hold_a_scan_out(tree, found, names):
+    assert len(found(tree(names[1], "other/b.nii" if "/" in names[1] else "b.nii"))) == 2
+    assert (names[1],) not in found(tree(names[0]))

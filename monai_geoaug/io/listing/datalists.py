@@ -16,6 +16,13 @@ def read(path: Path) -> Any:
         return json.loads(path.read_bytes())  # From bytes, json skips a byte-order mark.
 
 
+def names_in(path: Path) -> list[str]:
+    """The scan in each line of a text file. A label or a class may follow it."""
+    with files.reading(path):
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    return [*lines, *(line.replace(",", " ").split()[0] for line in lines)]
+
+
 def section(content: Any, part: words.Part) -> list[Any]:
     """The entries for training, which are all those of a bare list, or the entries that are held out."""
     if not isinstance(content, dict):

@@ -70,7 +70,7 @@ def paired_files(paths: list[str], image_key: str, label_key: str) -> list[dict]
 def files_of(data: files.PathLike) -> Iterator[str]:
     """All that belongs to the data at a path: its lists, and its scans and labels, held out or not."""
     path, folder = Path(data).expanduser(), _folder_of(data)
-    lists = [folder / name for name in (_DESCRIPTION, *splits.SPLIT_FILES)] if folder else [path]
+    lists = [folder / _DESCRIPTION, *splits.split_files(folder)] if folder else [path]
     for own in filter(Path.is_file, lists):
         yield str(own)
         if own.suffix.lower() in (".json", *tables.SUFFIXES):
@@ -147,12 +147,12 @@ def _at_path(path: Path, image_key: str, label_key: str) -> list[Any]:
         items = [datalists.located(item, datalist.parent, keys) for item in as_items(entries, *keys)]
         items = _with_channel_numbers(items, datalist.parent, *keys)
     elif folder:
-        items = _in_folder(folder, *keys)
+        items = splits.not_named(_in_folder(folder, *keys), folder, image_key)
     else:
         raise ValueError(f'{path} lists no scans. A datalist is a list, or has one under "training".')
-    for own in filter(Path.is_file, [datalist, *(folder / name for name in splits.SPLIT_FILES if folder)]):
-        items = splits.not_listed(items, datalists.read(own), own, image_key)
-    return items
+    if datalist.is_file():
+        items = splits.not_listed(items, datalists.read(datalist), datalist, image_key)
+    return splits.for_training(items, folder, image_key) if folder else items
 
 
 def _in_folder(folder: Path, image_key: str, label_key: str) -> list[dict]:

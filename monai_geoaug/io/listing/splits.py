@@ -4,6 +4,7 @@ import logging
 import numbers
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -16,10 +17,11 @@ logger = logging.getLogger(__name__)
 type Fold = int | Literal["all"] | None
 """The fold to hold out. ``"all"`` keeps every fold, and None is an error for data that has folds."""
 
-SPLIT_FILES = ("split.json", "splits.json")
-
-_FOLD_KEYS = frozenset({"fold", "kfold", "cvfold", "foldid"})
+_SPLIT_FILES = ("split.json", "splits.json")
+_LIST_FOLDERS = (".", "split", "splits", "lists", "ImageSets/Segmentation")
+_FOLD_KEYS = frozenset({"fold", "kfold", "cvfold", "foldid", "foldidx", "foldindex", "foldnumber"})
 _PART_KEYS = frozenset({"split", "subset", "set", "partition", "phase", "section", "datasplit", "fold"})
+_FLAGS = frozendict({"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False})
 _WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?")
 
 
@@ -67,9 +69,27 @@ def outside_fold(entries: list[Any], fold: Fold, source: object) -> list[Any]:
     return kept
 
 
+def _split_keys(entries: list[Any]) -> set[str]:
+    """The keys, whatever their names, under which some entries say "train" and others "val" or "test"."""
+    parts = defaultdict(set)
+    for key, value in (pair for entry in entries if isinstance(entry, Mapping) for pair in entry.items()):
+        if isinstance(value, str) and words.is_plain(value):
+            parts["".join(words.of(str(key)))].add(words.part(value))
+    return {key for key, found in parts.items() if found >= {"training", "held out"}}
+
+
+def _is_flagged(entry: Any) -> bool:
+    """Whether it has a true ``is_valid`` or a false ``is_train``, as fastai's tables have."""
+    flags = {"isval": True, "isvalid": True, "isvalidation": True, "istest": True, "istrain": False}
+    return any(_FLAGS.get(text.lower()) is held_out for key, held_out in flags.items() for text in _under(entry, [key]))
+
+
 def not_marked(entries: list[Any], source: object) -> list[Any]:
     """The entries that no key such as ``"split"`` marks for validation or testing."""
-    kept = [entry for entry in entries if "held out" not in map(words.part, _under(entry, _PART_KEYS))]
+    keys = _PART_KEYS | _split_keys(entries)
+    kept = [
+        entry for entry in entries if not (_is_flagged(entry) or "held out" in map(words.part, _under(entry, keys)))
+    ]
     if 0 < len(kept) < len(entries):
         _tell(len(entries) - len(kept), source)
     return kept
@@ -101,12 +121,41 @@ def of_nnunet_fold(items: list[dict], path: Path, fold: Fold, image_key: str) ->
     return kept
 
 
-def not_listed(items: list[dict], content: Any, path: Path, image_key: str) -> list[dict]:
+def split_files(folder: Path) -> list[Path]:
+    """A folder's ``split.json``, and its lists such as ``train.txt`` and ``val_list.txt``."""
+    texts = (path for place in _LIST_FOLDERS for path in sorted((folder / place).glob("*.txt")))
+    lists = [path for path in texts if words.is_plain(path.stem) and words.part(path.stem)]
+    return [*filter(Path.is_file, (folder / name for name in _SPLIT_FILES)), *lists]
+
+
+def for_training(items: list[dict], folder: Path, image_key: str) -> list[dict]:
+    """The scans of a folder that none of its ``split_files`` holds out."""
+    paths = split_files(folder)
+    has_training_list = any(words.part(path.stem) == "training" for path in paths)
+    for path in paths:
+        if path.suffix == ".json":
+            items = not_listed(items, datalists.read(path), path, image_key, must_match=True)
+    if lists := [path for path in paths if path.suffix == ".txt"]:
+        content = {path.stem: datalists.names_in(path) for path in lists}
+        items = not_listed(items, content, folder / "*.txt", image_key, must_match=has_training_list)
+    return items
+
+
+def not_named(items: list[dict], folder: Path, image_key: str) -> list[dict]:
+    """Leave out ``val_01.nii`` beside ``train_01.nii``, and ``testA/`` beside ``trainA/``."""
+    parts = [words.part(os.path.relpath(files.first_path(item[image_key]), folder)) for item in items]
+    if not {"training", "held out"} <= set(parts):
+        return items
+    _tell(parts.count("held out"), folder)
+    return [item for item, part in zip(items, parts, strict=True) if part != "held out"]
+
+
+def not_listed(items: list[dict], content: Any, path: Path, image_key: str, *, must_match: bool = False) -> list[dict]:
     """The scans that are in none of the validation and test sections of a file's content."""
     if not datalists.section(content, "held out"):
         return items
     parts = _parts(items, content, path, image_key)
-    if path.name in SPLIT_FILES and not any(parts):
+    if must_match and not any(parts):
         raise ValueError(
             f"{path} names none of the scans beside it, so those for validation cannot be told. Make it list the "
             "names of their files, or pass a list of the training scans."

@@ -13,7 +13,7 @@ PATH = frozenset({"path", "paths", "filepath", "file", "files", "filename"})
 _TRAINING = frozenset({"train", "training", "tr"})
 _HELD_OUT = frozenset(
     {"val", "valid", "validate", "validation", "dev", "eval", "evaluation", "va", "vl"}
-    | {"test", "testing", "ts", "holdout", "heldout", "held"}
+    | {"test", "testing", "ts", "holdout", "heldout", "held", "tune", "tuning"}
 )
 _FILLER = PATH | {"ground", "out", "set", "data", "list", "dir", "name"}
 _GLUED = re.compile(r"\b(images|labels|masks)(tr|ts|val?)\b")
