@@ -49,6 +49,9 @@ def test_dicom_folders(tmp_path, series, found):
     for name in "ab":
         shutil.copy(tmp_path / name / "IM0", tmp_path / "films" / f"{name}.dcm")
     assert found(tmp_path / "films") == [("films/a.dcm",), ("films/b.dcm",)]
+    (tmp_path / "films/masks").mkdir()
+    (tmp_path / "films/masks/b.png").touch()
+    assert found(tmp_path / "films")[1] == ("films/b.dcm", "films/masks/b.png")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

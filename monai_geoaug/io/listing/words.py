@@ -35,7 +35,7 @@ def marks(name: str) -> int:
 
 def case(name: str) -> tuple[str, ...]:
     """The words that an image's name and its label's have in common."""
-    return tuple(word for word in of(name) if not (word in IMAGE or word in LABEL or word == "ground"))
+    return tuple(word for word in of(name) if not (word in IMAGE or word in LABEL or word in ("ground", "dcm")))
 
 
 def part(name: str) -> Part | None:
