@@ -17,6 +17,7 @@ from monai_geoaug.io import files
 from monai_geoaug.io.formats import sitk
 
 _STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1[.\d]+")
+_GDCM = "GDCMImageIO"  # Named, or ITK would ask each of its readers about each slice.
 _META_BYTES = 256
 _LISTING: list[Any] = ["SeriesInstanceUID", "Rows"]
 _UNDEFINED, _PADDING = 0xFFFFFFFF, 0xFFFCFFFC
@@ -58,7 +59,7 @@ def checked_slices(folder: str) -> tuple[list[Slice], list[Slice]]:
     found = defaultdict(list)
     for path in map(str, filter(files.is_dicom, files.visible(folder))):
         if "Rows" in (data := header(path)):
-            read, is_localiser = sitk.header(path), "LOCALIZER" in str(data.get("ImageType"))
+            read, is_localiser = sitk.header(path, _GDCM), "LOCALIZER" in str(data.get("ImageType"))
             found[data.get("SeriesInstanceUID")].append(Slice(path, read.GetSize(), sitk.affine_of(read), is_localiser))
     series = list(found.values())
     listed = {Path(each.path).name for own in series for each in own}
@@ -127,7 +128,7 @@ def read_series(slices: Sequence[Slice]) -> tuple[np.ndarray, np.ndarray]:
     if len(slices) == 1:
         return read_file(slices[0].path)
     # One by one, since ITK casts a series to the type that the first slice's slope calls for.
-    array = np.concatenate([sitk.read(each.path)[0].swapaxes(0, 2) for each in slices]).swapaxes(0, 2)
+    array = np.concatenate([sitk.read(each.path, _GDCM)[0].swapaxes(0, 2) for each in slices]).swapaxes(0, 2)
     return array, _through(slices[0].affine, np.array([each.affine[:3, 3] for each in slices]))
 
 

@@ -10,9 +10,10 @@ lazy import SimpleITK
 from monai_geoaug.geometry.grid import homogeneous
 
 
-def header(path: str) -> SimpleITK.ImageFileReader:
+def header(path: str, image_io: str = "") -> SimpleITK.ImageFileReader:
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(path)
+    reader.SetImageIO(image_io)
     reader.ReadImageInformation()
     return reader
 
@@ -32,9 +33,9 @@ def unsheared(affine: np.ndarray) -> np.ndarray:
     return result
 
 
-def read(path: str) -> tuple[np.ndarray, np.ndarray]:
+def read(path: str, image_io: str = "") -> tuple[np.ndarray, np.ndarray]:
     try:
-        image = SimpleITK.ReadImage(path)
+        image = SimpleITK.ReadImage(path, imageIO=image_io)
     except RuntimeError:
         # The header has been read already, and ITK reports short data as "No such file or directory".
         raise ValueError("its voxel data is missing, truncated or damaged") from None
