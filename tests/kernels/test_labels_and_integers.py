@@ -78,6 +78,14 @@ def test_channels_are_copied_from_one_voxel(backend, shape):
         assert torch.equal(backend.sample(Source(palette[:, label[0]], "label"), points), palette[:, warped])
 
 
+@pytest.mark.parametrize("shape", [(24, 20, 22), (40, 36)])
+def test_the_order_of_a_label_in_memory_does_not_matter(backend, shape):
+    label, points = regions(shape, 5), anywhere(shape, int(np.prod(shape))).view(-1, *shape)
+    label = torch.cat([label // 2, label % 2])
+    fortran = torch.from_numpy(np.asfortranarray(label.numpy()))
+    assert torch.equal(backend.sample(Source(fortran, "label"), points), plain.sample(Source(label, "label"), points))
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
 def test_integers_neither_wrap_around_nor_lose_bits(backend, dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from monai_geoaug.kernels import plain
 from monai_geoaug.kernels.cpu import gather, picking
-from monai_geoaug.kernels.cpu.arrays import flat
+from monai_geoaug.kernels.cpu.arrays import as_array, flat
 from monai_geoaug.kernels.types import Padding, Source
 
 _KERNELS = {"bilinear": gather.blend, "nearest": picking.nearest, "label": picking.label}
@@ -50,7 +50,11 @@ class Reader:
     def __init__(self, source: Source, shape: Sequence[int]) -> None:
         self._dtype, self._shape = source.values.dtype, shape
         self._blended, self._kernel = source.mode == "bilinear", _KERNELS[source.mode]
-        self._image, self._layout = storage(_readable(source.values, self._blended))
+        values = _readable(source.values, self._blended)
+        # A transposed picture is copied more quickly than its cells are compared one by one.
+        if source.mode == "label" and len(shape) == 2 and values.stride(2) > 1 and values.shape[1:] == shape:
+            values = torch.from_numpy(as_array(values))
+        self._image, self._layout = storage(values)
         # numpy asks for huge pages, which makes the first write to a large output much cheaper than torch's.
         self._out = np.empty((self._layout[0, 0], math.prod(shape)), self._image.dtype)
         self._arguments = *_padding(source.padding, self._dtype, self._blended), self._out
