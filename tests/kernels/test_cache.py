@@ -54,6 +54,7 @@ def run(folder, code, **environment):
     return subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE, timeout=300).stdout
 
 
+@pytest.mark.slow
 def test_each_signature_is_compiled_once(fresh):
     first, second, third = fresh(), fresh(), fresh()
     assert (first(np.float32), second(np.int64)) == ((8, 0, 1), (8, 0, 1))
@@ -80,6 +81,7 @@ def test_kernels_run_where_no_cache_can_be_written(fresh, tmp_path, monkeypatch)
     assert (early(np.float32), fresh()(np.float32)) == ((8, 0, 1), (8, 0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork server.")
 def test_workers_inherit_what_earlier_workers_compiled(tmp_path):
     code = """
@@ -95,7 +97,7 @@ def test_workers_inherit_what_earlier_workers_compiled(tmp_path):
                     results = pool.map(work, ["float32", "int64"], 1)
             print(results)
     """
-    assert run(tmp_path, code) == "[(8, 2, 0, False), (8, 2, 0, False)]\n"
+    assert run(tmp_path, code, NUMBA_CACHE_DIR=str(tmp_path / "cache")) == "[(8, 2, 0, False), (8, 2, 0, False)]\n"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork server.")
@@ -106,13 +108,14 @@ def test_the_fork_server_imports_the_package_unless_the_user_chose_its_modules(m
         assert forkserver._forkserver._preload_modules == after
 
 
-def test_plain_kernels_serve_when_numba_is_switched_off(tmp_path):
+@pytest.mark.slow
+def test_the_cpu_needs_neither_numba_s_compiler_nor_triton_nor_cuda(tmp_path):
     code = """
-        import torch
+        import sys, torch
         from monai_geoaug import RandGeodesicDeform
 
         ramp = torch.arange(12.0).expand(1, 10, 12)
         moved = RandGeodesicDeform(prob=1).set_random_state(0)(ramp)
-        print(0 < float((moved - ramp).abs().max()) < 3)
+        print(0 < float((moved - ramp).abs().max()) < 3, "triton" in sys.modules, torch.cuda.is_initialized())
     """
-    assert run(tmp_path, code, NUMBA_DISABLE_JIT="1") == "True\n"
+    assert run(tmp_path, code, NUMBA_DISABLE_JIT="1") == "True False False\n"

@@ -10,6 +10,7 @@ from monai_geoaug.geometry.grid import homogeneous
 from monai_geoaug.kernels import LatticeMap, Source, cpu, plain
 
 SHAPES = [(9, 12, 7), (13, 10), (8, 1, 9)]
+COMPILED_APART = [pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float64, torch.float16, torch.int64)]
 
 
 def noise(*shape, seed=0):
@@ -40,7 +41,7 @@ def mapping_for(dims, kind):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("padding", ["border", "reflection", 7.0])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "label"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.uint8, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, *COMPILED_APART])
 def test_sample(shape, padding, mode, dtype):
     values = (noise(2, *shape[::-1]).abs() * 2).round().to(dtype).permute(0, *range(len(shape), 0, -1))
     source, points = Source(values, mode, padding), scattered(shape)
