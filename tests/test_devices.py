@@ -85,6 +85,23 @@ def test_the_lean_path_takes_thirty_launches_at_most(scan, model, call, padding)
     assert 10 < len(back.launches) <= len(forward.launches) <= 30
 
 
+@pytest.mark.parametrize("call", ["deform", "half a batch"])
+def test_the_lean_path_s_vote_takes_no_more_launches_for_more_voxels(scan, model, call):
+    transform, sample = prepared(call, scan, model, "meta", spatial_size=(160, 192, 160))
+    with AsOnACard() as card:
+        transform(sample)
+    assert 30 < len(card.launches) <= 110
+
+
+@pytest.mark.parametrize(("place", "waits"), [("cpu", True), ("mps", True), ("cuda", False)])
+def test_a_copy_waits_only_where_it_could_read_the_wrong_memory(place, waits):
+    class Spy:
+        def to(self, device, non_blocking):
+            return not non_blocking
+
+    assert kernels.transfer.on_device(Spy(), torch.device(place)) is waits
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("metadata", [True, False])
 @pytest.mark.parametrize("call", WHOLE)

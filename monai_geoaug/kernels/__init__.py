@@ -16,7 +16,7 @@ from torch import Tensor
 
 from monai_geoaug.kernels import cpu, lean, plain, probe
 from monai_geoaug.kernels.plain import along_axes, full_precision, indices, inside, smooth, transform, upload, velocity
-from monai_geoaug.kernels.transfer import as_device
+from monai_geoaug.kernels.transfer import as_device, moved
 from monai_geoaug.kernels.types import Accumulate, LatticeMap, Mode, Operators, Padding, Source
 
 
@@ -104,8 +104,7 @@ def warp(mapping: LatticeMap, shape: Sequence[int], sources: Sequence[Source]) -
     if _warper([mapping], [source.values for source in sources]):
         batches = [source._replace(values=source.values[None]) for source in sources]
         return [values[0] for values in warp_batch([mapping], shape, batches, [False])]
-    device = sources[0].values.device
-    mapping = mapping._replace(displacement=mapping.displacement.to(device, non_blocking=device.type == "cuda"))
+    mapping = mapping._replace(displacement=moved(mapping.displacement, sources[0].values.device))
     backend = _backend(mapping.displacement, mapping.displacement, *(source.values for source in sources))
     return [
         sharpened(values, source.sharpen, source.padding) if source.sharpen else values

@@ -5,7 +5,7 @@ Images are gathered by integer index, since ``grid_sample`` would not keep a con
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,6 @@ from torch.nn import functional
 from monai_geoaug.kernels import cpu, plain, transfer
 from monai_geoaug.kernels.plain import signed
 from monai_geoaug.kernels.types import Accumulate, LatticeMap, Source
-
-_SLAB_BYTES = 1 << 28
-_INDEX_BYTES, _COPIES = 256, 16  # What ``plain.sample`` holds for each point, and how many copies of its values.
 
 
 def _terms(mappings: Sequence[LatticeMap], shape: Sequence[int]) -> list[np.ndarray]:
@@ -55,111 +52,139 @@ class _Bounds(NamedTuple):
     far_face: Tensor
     size: Tensor
     period: Tensor
-    first_cell: Tensor
+    first: Tensor
     last_cell: Tensor
+    last_voxel: Tensor
 
     @staticmethod
     def arrays(shape: Sequence[int]) -> list[np.ndarray]:
         size = np.array(shape, np.int64).reshape(-1, *(1,) * len(shape))
         floats = [0.0 * size, size - 1.0, 0 * size - 0.5, size - 0.5, 1.0 * size, 2.0 * size]
-        return [*floats, 0 * size, np.maximum(size - 2, 0)]
+        return [*floats, 0 * size, np.maximum(size - 2, 0), size - 1]
 
 
 class _Cells:
-    """The cells around (batch, dims, *shape) points, shared by the sources that are padded alike."""
+    """The cells around (batch, dims, *shape) points, shared by the sources that are padded alike.
+
+    Its methods are the modes. Each takes (batch, channels, *spatial) values, and the offset of each item in them.
+    """
 
     def __init__(self, points: Tensor, bounds: _Bounds, *, reflected: bool) -> None:
         if reflected:
             points = bounds.far_face - (points + 0.5).remainder_(bounds.period).sub_(bounds.size).abs_()
         points = points.clamp(bounds.zero, bounds.last)
-        self._low = points.long().clamp_(bounds.first_cell, bounds.last_cell)
+        self._bounds, self._low = bounds, points.long().clamp_(bounds.first, bounds.last_cell)
         self._place = points.sub_(self._low)
-        self._offsets: dict[tuple[int, ...], Tensor] = {}
+        self._kept: dict[tuple[int, ...], Tensor] = {}
 
     @functools.cached_property
     def _nearest(self) -> Tensor:
         return self._low + (self._place >= 0.5)
 
-    def _gather(self, values: Tensor, starts: Tensor, *, corners: bool) -> Tensor:
-        """(batch, channels, *shape) values of the nearest voxels, or of the corners along leading axes of two."""
-        (items, channels, *sizes), (batch_stride, channel_stride, *strides) = values.shape, values.stride()
-        if (key := (corners, batch_stride, *strides)) not in self._offsets:
-            indices = (self._low if corners else self._nearest).unbind(1)
-            self._offsets[key] = starts.add(indices[0], alpha=strides[0])
-            for index, stride in zip(indices[1:], strides[1:], strict=True):
-                self._offsets[key].add_(index, alpha=stride)
-        steps = [stride * (size > 1) for size, stride in zip(sizes, strides, strict=True) if corners]
-        span = 1 + (items - 1) * batch_stride + int(np.dot(np.subtract(sizes, 1), strides)) - sum(steps)
-        view = values.as_strided((*(2,) * len(steps), channels, span), (*steps, channel_stride, 1))
-        return view[..., self._offsets[key]].transpose(len(steps), len(steps) + 1)
+    def _read(self, values: Tensor, starts: Tensor, *, corners: bool) -> Tensor:
+        if (key := (corners, values.stride(0), *values.stride()[2:])) not in self._kept:
+            self._kept[key] = _offsets(values, starts, self._low if corners else self._nearest)
+        return _gather(values, self._kept[key], corners=corners)
+
+    def _blend(self, corners: Tensor) -> Tensor:
+        for place in self._place.to(corners.dtype).split(1, 1):
+            corners = torch.lerp(corners[0], corners[1], place)
+        return corners
 
     def nearest(self, values: Tensor, starts: Tensor) -> Tensor:
-        return self._gather(signed(values), starts, corners=False).view(values.dtype)
+        return self._read(values, starts, corners=False).view(values.dtype)
 
     def bilinear(self, values: Tensor, starts: Tensor) -> Tensor:
-        blended = self._gather(signed(values), starts, corners=True).view(values.dtype)
-        blended = blended.to(plain.blending_dtype(values))
-        for place in self._place.to(blended.dtype).split(1, 1):
-            blended = torch.lerp(blended[0], blended[1], place)
-        return (blended if values.is_floating_point() else blended.round_()).to(values.dtype)
+        corners = self._read(values, starts, corners=True).view(values.dtype)
+        blended = self._blend(corners.to(plain.blending_dtype(values)))
+        if values.is_floating_point():
+            return blended.to(values.dtype)
+        if values.element_size() > 2:  # Floats may not hold these exactly.
+            return plain.rounded(blended, self.nearest(values, starts))
+        return blended.round_().to(values.dtype)
+
+    def label(self, values: Tensor, starts: Tensor) -> Tensor:
+        """``plain._label`` states the rule."""
+        distance = torch.minimum(self._place, 1 - self._place)
+        step = torch.where(self._place >= 0.5, -1, 1).mul_(2 * distance > distance.amax(1, keepdim=True))
+
+        def line(k: int) -> Tensor:
+            voxels = self._nearest.add(step, alpha=k).clamp_(self._bounds.first, self._bounds.last_voxel)
+            return _gather(values, _offsets(values, starts, voxels), corners=False)
+
+        own, rival = self._read(values, starts, corners=False), line(1)
+        pairs = zip(values.split(1, 1), rival.split(1, 1), strict=True)  # All channels' corners would be too large.
+        held = functools.reduce(torch.logical_and, (self._read(one, starts, corners=True) == its for one, its in pairs))
+        wins = self._blend(held.float()) > 0.5
+        for k in (*range(-plain.LABEL_REACH, 0), *range(2, plain.LABEL_REACH + 1)):
+            wins &= (line(k) == (own if k < 0 else rival)).all(1, keepdim=True)
+        return torch.where(wins, rival, own).view(values.dtype)
 
 
-def _in_slabs(source: Source, points: Tensor, copied: Sequence[bool]) -> Tensor:
-    """``plain.sample``, for what takes it many temporaries: labels that vote, and integers that floats cannot hold."""
-    values = source.values
-    out = values.new_empty((*values.shape[:2], *points.shape[2:]))
-    count = max(1, _SLAB_BYTES // (_INDEX_BYTES + _COPIES * values.shape[1] * values.element_size()))
-    for n, copy in enumerate(copied):
-        own = Source(values[n], "nearest" if copy else source.mode, source.padding)
-        for slab, part in zip(points[n].flatten(1).split(count, 1), out[n].flatten(1).split(count, 1), strict=True):
-            part.copy_(plain.sample(own, slab))
-    return out
+def _offsets(values: Tensor, starts: Tensor, voxels: Tensor) -> Tensor:
+    """Where the (batch, dims, *shape) voxels lie in the memory of the first channel."""
+    (first, stride), *others = zip(voxels.unbind(1), values.stride()[2:], strict=True)
+    offsets = starts.add(first, alpha=stride)
+    for index, stride in others:
+        offsets.add_(index, alpha=stride)
+    return offsets
+
+
+def _gather(values: Tensor, offsets: Tensor, *, corners: bool) -> Tensor:
+    """(batch, channels, *shape) ``signed`` values at offsets, or their cells' corners along leading axes of two."""
+    (items, channels, *sizes), (batch_stride, channel_stride, *strides) = values.shape, values.stride()
+    steps = [stride * (size > 1) for size, stride in zip(sizes, strides, strict=True) if corners]
+    span = 1 + (items - 1) * batch_stride + int(np.dot(np.subtract(sizes, 1), strides)) - sum(steps)
+    view = signed(values).as_strided((*(2,) * len(steps), channels, span), (*steps, channel_stride, 1))
+    return view[..., offsets].transpose(len(steps), len(steps) + 1)
+
+
+def _resample(
+    sources: Sequence[Source], copied: Sequence[bool], maps: Sequence[np.ndarray], to_points: Callable[..., Tensor]
+) -> list[Tensor]:
+    """Read batches at the points that ``to_points`` makes of ``maps``, once those are on the device."""
+    shape = sources[0].values.shape[2:]
+    items = np.arange(len(copied), dtype=np.int64).reshape(-1, *(1,) * len(shape))
+    arrays = [items * source.values.stride(0) for source in sources]
+    arrays += [np.reshape(copied, items.shape)[:, None], *_Bounds.arrays(shape), *maps]
+    sent = iter(transfer.send(arrays, sources[0].values.device))
+    starts, copies = [next(sent) for _ in sources], next(sent)
+    bounds = _Bounds(*(next(sent) for _ in _Bounds._fields))
+    points = to_points(*sent)
+
+    cells = functools.cache(lambda reflected: _Cells(points, bounds, reflected=reflected))
+    outside = functools.cache(lambda: (points.clamp(bounds.near_face, bounds.far_face) != points).any(1, keepdim=True))
+
+    def resampled(source: Source, start: Tensor) -> Tensor:
+        values, mode, padding, amount = source
+        own, mode = cells(padding == "reflection"), "nearest" if all(copied) else mode
+        result = getattr(own, mode)(values, start)
+        if any(copied) and mode != "nearest":
+            result = _chosen(copies, own.nearest(values, start), result)
+        if not isinstance(padding, str):
+            fill = torch.tensor([padding], dtype=torch.float64, device="cpu").to(values.dtype)
+            signed(result).masked_fill_(outside(), signed(fill).item())
+        result = result.contiguous()
+        if not amount:
+            return result
+        sharp = plain.sharpened(plain.sharpen, result.flatten(0, 1), amount, padding).view_as(result)
+        return _chosen(copies, result, sharp) if any(copied) else sharp
+
+    return list(map(resampled, sources, starts, strict=True))
+
+
+def _chosen(condition: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    return torch.where(condition, signed(one), signed(other)).view(one.dtype)
 
 
 def warp_batch(
     mappings: Sequence[LatticeMap], shape: Sequence[int], sources: Sequence[Source], copied: Sequence[bool]
 ) -> list[Tensor]:
     """``kernels.warp_batch``, for maps on the host."""
-    solved = any(mapping.inverted and not copy for mapping, copy in zip(mappings, copied, strict=True))
-    maps = [np.stack([cpu.map_grid(own, shape).numpy() for own in mappings])] if solved else _terms(mappings, shape)
-    items = np.arange(len(mappings), dtype=np.int64).reshape(-1, *(1,) * len(shape))
-    arrays = [items * source.values.stride(0) for source in sources]
-    arrays += [np.reshape(copied, items.shape)[:, None], *_Bounds.arrays(sources[0].values.shape[2:]), *maps]
-    sent = iter(transfer.send(arrays, sources[0].values.device))
-    starts, copies = [next(sent) for _ in sources], next(sent)
-    bounds = _Bounds(*(next(sent) for _ in _Bounds._fields))
-    points = next(sent) if solved else _points(*sent)
-
-    cells = functools.cache(lambda reflected: _Cells(points, bounds, reflected=reflected))
-    outside = functools.cache(lambda: (points.clamp(bounds.near_face, bounds.far_face) != points).any(1, keepdim=True))
-
-    def resampled(source: Source, start: Tensor) -> Tensor:
-        values, mode, padding, _ = source
-        if mode == "label" or (mode == "bilinear" and not values.is_floating_point() and values.element_size() > 2):
-            return _in_slabs(source, points, copied)
-        own = cells(padding == "reflection")
-        if mode == "nearest" or all(copied):
-            result = own.nearest(values, start)
-        else:
-            result = own.bilinear(values, start)
-            if any(copied):
-                result = _chosen(copies, own.nearest(values, start), result)
-        if not isinstance(padding, str):
-            fill = torch.tensor([padding], dtype=torch.float64, device="cpu").to(values.dtype)
-            signed(result).masked_fill_(outside(), signed(fill).item())
-        return result.contiguous()
-
-    def finished(source: Source, result: Tensor) -> Tensor:
-        if not source.sharpen:
-            return result
-        sharp = plain.sharpened(plain.sharpen, result.flatten(0, 1), source.sharpen, source.padding)
-        return _chosen(copies, result, sharp.view_as(result)) if any(copied) else sharp.view_as(result)
-
-    return [finished(source, resampled(source, start)) for source, start in zip(sources, starts, strict=True)]
-
-
-def _chosen(condition: Tensor, one: Tensor, other: Tensor) -> Tensor:
-    return torch.where(condition, signed(one), signed(other)).view(one.dtype)
+    if not any(mapping.inverted and not copy for mapping, copy in zip(mappings, copied, strict=True)):
+        return _resample(sources, copied, _terms(mappings, shape), _points)
+    solved = np.stack([cpu.map_grid(mapping, shape).numpy() for mapping in mappings])
+    return _resample(sources, copied, [solved], lambda points: points)
 
 
 def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device) -> Accumulate:
@@ -168,4 +193,4 @@ def accumulator(mapping: LatticeMap, shape: Sequence[int], device: torch.device)
 
 
 def _sample(source: Source, points: Tensor) -> Tensor:
-    return _in_slabs(source._replace(values=source.values[None]), points[None], [False])[0]
+    return _resample([source._replace(values=source.values[None])], [False], [], lambda: points[None])[0][0]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from monai_geoaug.kernels.transfer import moved
 from monai_geoaug.kernels.types import MIN_JACOBIAN, LatticeMap, Operators, Padding, Source
 
 _SLAB_VOXELS = {"cpu": 1 << 18}
@@ -37,7 +38,7 @@ def full_precision() -> Iterator[None]:
 def upload(values: np.ndarray | Tensor, like: Tensor) -> Tensor:
     """Host values with the dtype and device of ``like``, copied without waiting for that device."""
     host = values if isinstance(values, Tensor) else torch.tensor(values)
-    return host.to(like.dtype).to(like.device, non_blocking=not like.is_cpu)
+    return moved(host.to(like.dtype), like.device)
 
 
 def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:

@@ -30,6 +30,11 @@ def staging(words: int, device: torch.device) -> Tensor:
     return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """A copy waits only where it must: the host could read too early, and MPS after the memory has been freed."""
+    return values.to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
 def send(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """The arrays on the device after one copy, with floats as float32 and integers as int64."""
     sizes = [-(-array.size * _DTYPES[array.dtype.kind].itemsize // 8) for array in arrays]
@@ -43,8 +48,7 @@ def send(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     staged = staging(sum(sizes), device)
     for array, part in zip(arrays, parts(staged), strict=True):
         part.numpy()[...] = array
-    # MPS might read the host's memory after it has been freed.
-    return parts(staged.to(device, non_blocking=device.type != "mps"))
+    return parts(moved(staged, device))
 
 
 def check_usable(device: torch.device | None) -> None:
@@ -57,4 +61,4 @@ def check_usable(device: torch.device | None) -> None:
 
 def on_device(values: Tensor, device: torch.device | None) -> Tensor:
     check_usable(device)
-    return values if device is None else values.to(device, non_blocking=device.type != "cpu")
+    return values if device is None else moved(values, device)

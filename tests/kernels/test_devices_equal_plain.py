@@ -91,11 +91,21 @@ def test_the_largest_and_least_integers_stay_exact(backend, name):
         assert (rows[1:] >= rows[:-1]).all()
 
 
+@pytest.mark.parametrize("name", DTYPES[1:9])
+def test_integers_are_rounded_to_the_nearest_at_the_ends_of_their_range(backend, name):
+    limits = np.iinfo(name)
+    ends = [limits.min, limits.max - 8] if limits.bits < 64 else [-(1 << 50) * (limits.min < 0), 1 << 50]
+    image = np.array([[[[end, end + 8] for end in ends]]], name)
+    (found,) = warped(backend, [shift(0, 0.7)], (2, 2), [Source(torch.from_numpy(image))])
+    assert found[0, 0].tolist() == [[end + 6, end + 8] for end in ends]
+
+
 def test_a_constant_stays_exactly_constant(backend):
     image = torch.full((1, 1, 12, 13, 14), -1024.3)
     assert torch.equal(warped(backend, [mapping_for(3, "oblique")], (12, 13, 14), [Source(image)])[0], image)
 
 
+@pytest.mark.slow
 def test_batches_of_strided_images_with_lattices_of_their_own(backend):
     shape, first = (14, 15, 13), mapping_for(3, "oblique")
     image = noise(3, 13, 2, 31, 14).permute(0, 2, 4, 3, 1)[:, :, :, 1::2]
@@ -106,6 +116,7 @@ def test_batches_of_strided_images_with_lattices_of_their_own(backend):
     compare(backend, mappings, (9, 16, 11), sources, [False, True, False], tolerance=2e-5, ties=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(13, 12, 11), (20, 21), (12, 2, 9)])
 @pytest.mark.parametrize(("dtype", "padding"), [(torch.float32, -9.0), (torch.int16, "border")])
 def test_sharpening(backend, shape, dtype, padding):
@@ -134,6 +145,7 @@ def squeezed(dims):
     return LatticeMap(homogeneous(np.eye(dims) / 3, 0.0), field, homogeneous(np.eye(dims) * 3, 0.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(24, 22, 20), (30, 26)])
 @pytest.mark.parametrize("kind", ["oblique", "squeezed"])
 def test_an_inverse_brings_coordinates_back(backend, shape, kind):

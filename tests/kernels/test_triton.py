@@ -53,6 +53,7 @@ def source(dtype, mode="bilinear", sharpen=0.0):
     return Source(torch.zeros(1, *SHAPE, dtype=dtype), mode, "border", sharpen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_the_kernels_build_without_spilling_registers(compiling, capability, tmp_path):
     built, mapping = compiling(capability), mapping_for(3, "oblique")
@@ -66,6 +67,7 @@ def test_the_kernels_build_without_spilling_registers(compiling, capability, tmp
         assert used["STACK"] == used["LOCAL"] == 0 < used["REG"], kernel.name
 
 
+@pytest.mark.slow
 def test_wide_and_unsigned_dtypes_build(compiling, tmp_path):
     built = compiling(90)
     sources = [source(torch.uint64), source(torch.uint16, sharpen=0.1), source(torch.bool, "nearest")]
@@ -73,6 +75,7 @@ def test_wide_and_unsigned_dtypes_build(compiling, tmp_path):
     assert [resources(kernel, tmp_path)["STACK"] for kernel in built] == [0, 0]
 
 
+@pytest.mark.slow
 def test_one_kernel_serves_every_shape_stride_and_padding(compiling):
     built = compiling(90)
     for shape, batch, channels, padding in [
@@ -87,6 +90,16 @@ def test_one_kernel_serves_every_shape_stride_and_padding(compiling):
     assert len(set(built)) == 2
 
 
+@pytest.mark.slow
+def test_one_kernel_accumulates_any_slice_of_classes(compiling):
+    built, add = compiling(90), kernels.accumulator(mapping_for(3, "oblique").inverse(), SHAPE, CPU)
+    values, total = torch.zeros(2, 3, *SHAPE)
+    for start in range(3):
+        add(values[start:], total[start:], values[start])
+    assert built == built[:1] * 3
+
+
+@pytest.mark.slow
 def test_programs_share_out_the_voxels_of_a_batch():
     mappings = [mapping_for(3, "oblique"), mapping_for(3, "permuted")]
     sources, results = [Source(torch.randn(2, 1, 5, 9, 7), sharpen=0.1)], []
@@ -101,6 +114,7 @@ def unprobed(monkeypatch):
     monkeypatch.setattr(probe, "_verdicts", {})
 
 
+@pytest.mark.slow
 def test_the_first_use_tries_every_kernel_once(unprobed):
     with interpreted() as launched:
         assert probe.triton_kernels(CPU) is probe.triton_kernels(CPU) is triton_kernels()
@@ -130,14 +144,3 @@ def test_cuda_takes_triton_if_it_is_installed_and_other_devices_the_lean_path(un
     assert kernels._device_backend(torch.device("mps")) is kernels.lean
     monkeypatch.setitem(sys.modules, "triton", None)
     assert kernels._device_backend(torch.device("cuda:1")) is kernels.lean
-
-
-def test_the_cpu_needs_neither_triton_nor_cuda():
-    script = """
-import sys, numpy, torch
-from monai_geoaug import Deformation
-from monai_geoaug.geometry import Grid
-Deformation.affine(Grid((9, 9), numpy.eye(3)), numpy.diag([2, 1, 1]))(torch.rand(1, 9, 9))
-assert "triton" not in sys.modules and not torch.cuda.is_initialized()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

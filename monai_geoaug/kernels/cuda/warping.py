@@ -183,7 +183,7 @@ def sharpen(
                 _sharpen(table, source, sources[n], outs[n], number, item, voxel, span, INVERTED, WIDE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["values", "total", "weight"])  # They are slices of a few classes.
 def accumulate(
     table: tl.tensor,
     values: tl.tensor,
