@@ -208,6 +208,14 @@ def test_a_picture_keeps_its_colours(tmp_path, noise, mode, name, kind):
             assert picture.mode == {"image": "RGB", "label": "P"}[kind]
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_mask_saved_as_jpeg_has_its_two_values(tmp_path, mode):
+    mask = (np.hypot(*np.indices((40, 36)) - 18) < 11).astype(np.uint8) * 255
+    Image.fromarray(mask).convert(mode).save(path := tmp_path / "a.jpg")
+    assert len(np.unique(read_image(path))) > 20
+    np.testing.assert_array_equal(read_image(path, "label")[-1], mask.T)
+
+
 def test_colours_of_16_bits(tmp_path, noise):
     image = SimpleITK.GetImageFromArray(colours := noise(8, 9, 3, dtype="uint16") * 301, isVector=True)
     image.SetSpacing([0.25, 0.5])

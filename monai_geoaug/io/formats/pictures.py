@@ -42,6 +42,9 @@ def read(path: str, kind: files.Kind) -> tuple[np.ndarray, dict]:
         # Pillow keeps only 8 bits of a colour.
         if kind and picture.format == "PNG" and array.ndim == 3 and files.head(path, 25)[24] == 16:
             array = sitk.read(path)[0]
+        # JPEG rings around the edges of a black and white mask, and each of those greys would be a class.
+        if kind == "label" and picture.format == "JPEG" and array.max() > 127 and (abs(array - 127.5) > 48).all():
+            array = (array > 127).astype(np.uint8) * 255
     return array, meta
 
 
