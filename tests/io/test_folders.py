@@ -72,3 +72,9 @@ def test_labels_come_before_masks_and_an_unread_twin_is_mentioned(tree, found, c
 def test_a_mask_among_dicom_slices(tree, series, found):
     series("a"), series("b")
     assert found(tree("a/mask.nii.gz")) == [("a", "a/mask.nii.gz"), ("b",)]
+
+
+@pytest.mark.parametrize("label", ["masks/a.gif", "labels/final/a.png"])
+def test_labels_that_cannot_be_read_are_mentioned(tree, found, caplog, label):
+    assert found(tree("a.png", "b.png", label)) == [("a.png",), ("b.png",)]
+    assert "is not read" in caplog.text

@@ -41,8 +41,8 @@ def _pairs_in(folder: Path, depth: int) -> list[Pair]:
     image_folder = _image_folder(folder, [inner for inner in plain if inner not in of_labels])
     others = [inner for inner in files.visible(folder) if inner.is_dir() and not _is_plain(inner)]
     if scans := _scans_in(image_folder or folder):
-        if image_folder and not label_folder:
-            _mention_namesakes(scans, others)
+        if not label_folder:
+            _mention_unread(scans, of_labels, others if image_folder else [])
         return _paired(scans, image_folder or folder, label_folder)
     inner = image_folder or _training_part(folder)
     if label_folder:
@@ -109,8 +109,10 @@ def _chosen(candidates: list[Path], folder: Path, what: str) -> Path | None:
     return first if candidates else None
 
 
-def _mention_namesakes(scans: pairing.Named, folders: list[Path]) -> None:
-    for folder in folders:
+def _mention_unread(scans: pairing.Named, of_labels: list[Path], others: list[Path]) -> None:
+    for folder in filter(files.visible, of_labels):
+        logger.warning("%s is not read: its labels must lie directly in it, in a format such as NIfTI or PNG.", folder)
+    for folder in others:
         if scans.keys() & {files.stem(path) for path in files.visible(folder) if files.suffix(path)}:
             logger.warning("%s is not read. If it holds the labels, name it labels.", folder)
 
