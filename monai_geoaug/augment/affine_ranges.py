@@ -6,7 +6,7 @@ import numpy as np
 from monai.utils import ensure_tuple, issequenceiterable
 
 from monai_geoaug.geometry import affine
-from monai_geoaug.geometry.grid import Grid, about
+from monai_geoaug.geometry.grid import Grid, about, nearest_orthogonal
 
 type Range = Sequence[tuple[float, float] | Sequence[float] | float | None] | float | None
 
@@ -30,19 +30,26 @@ class AffineRanges:
         if self._bounds[1].min() <= -1:
             raise ValueError(f"scale_range is added to 1, so it must stay above -1, not {scale_range!r}.")
 
-    def draw(self, rng: np.random.RandomState, grid: Grid, normal: int | None = None) -> np.ndarray | None:
+    def draw(
+        self, rng: np.random.RandomState, grid: Grid, normal: int | None = None, slice_axis: int | None = None
+    ) -> np.ndarray | None:
         """A world affine about the centre of ``grid``; None if there are no ranges.
 
-        A slice across the world axis ``normal`` takes its own plane's entries of a range that names all three axes.
+        A 2D slice across the world axis ``normal``, or a stack of slices along its own ``slice_axis``, moves in its
+        plane. It takes that plane's entries of a range that names all three axes, and the first ones of any other.
         """
         if self._still:
             return None
-        drawn = rng.uniform(self._bounds[..., 0], self._bounds[..., 1])
+        drawn, axes = rng.uniform(self._bounds[..., 0], self._bounds[..., 1]), np.eye(grid.dims)
+        if slice_axis is not None:
+            normal = int(np.abs(nearest_orthogonal(grid.edges / grid.extent)[:, slice_axis]).argmax())
+            axes = nearest_orthogonal(grid.canonical.edges / grid.canonical.extent)[:, np.delete(range(3), normal)]
         if normal is not None:
             in_plane = drawn[:, [*np.delete(range(3), normal), normal]]
             in_plane[0, 0] = drawn[0, normal] * (-1) ** normal
             drawn = np.where(self._names_every_axis, in_plane, drawn)
-        angles, growth, shift = drawn
-        matrix = about(affine.rotation(angles, grid.dims) * (1 + growth[: grid.dims]), grid.centre)
-        matrix[:-1, -1] += shift[: grid.dims]
+        angles, growth, shift = drawn[:, : (dims := axes.shape[1])]
+        change = affine.rotation(angles, dims) * (1 + growth) - np.eye(dims)
+        matrix = about(np.eye(grid.dims) + axes @ change @ axes.T, grid.centre)
+        matrix[:-1, -1] += axes @ shift
         return matrix

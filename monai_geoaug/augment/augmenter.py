@@ -14,6 +14,7 @@ from torch import Tensor
 from monai_geoaug.augment import integration
 from monai_geoaug.augment.affine_ranges import AffineRanges
 from monai_geoaug.augment.detail import with_detail
+from monai_geoaug.augment.in_plane import InPlane, slice_axis
 from monai_geoaug.augment.integration import Draw, FoldCount, Outcome
 from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.augment.sample import Item, Sample, as_batch
@@ -24,7 +25,8 @@ from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, ke
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels.transfer import on_device
-from monai_geoaug.placement.locate import Registry, locate
+from monai_geoaug.placement.cache import TieCache
+from monai_geoaug.placement.locate import OnFailure, Registry, check_on_failure, locate
 from monai_geoaug.placement.tie import Tie
 
 type Sizes = Sequence[int] | int | None
@@ -56,6 +58,8 @@ class Augmenter:
     affine: AffineRanges | None = None
     detail: float = 0.0
     sharpen: bool = False
+    in_plane: InPlane = "auto"
+    on_failure: OnFailure = "random"
     spatial_size: Sizes = None
     label_affine: LabelAffine = None
     device: torch.device | None = None
@@ -71,20 +75,29 @@ class Augmenter:
             raise ValueError(f"detail must be a number from 0 up, such as 1, not {self.detail!r}.")
         if not all(isinstance(size, numbers.Integral | None) for size in ensure_tuple(self.spatial_size)):
             raise ValueError(f"spatial_size takes whole numbers of voxels, not {self.spatial_size!r}.")
+        if self.in_plane not in ("auto", True, False):
+            raise ValueError(f"in_plane must be 'auto', True or False, not {self.in_plane!r}.")
+        check_on_failure(self.on_failure)
         check_label_affine(self.label_affine)
 
     def locate(
-        self, items: Mapping[Hashable, Item], *, tie: Any = None, scan_id: Any = None, spare: Any = None, **how: Any
+        self, items: Mapping[Hashable, Item], *, spare: Any = None, cache: TieCache | None = None, **how: Any
     ) -> Sample:
-        """Place a scan by its intensities, or by a ``spare`` image if only labels are to move. See ``locate``."""
-        candidates = [item.image for item in items.values() if not item.is_label] or [spare] * (spare is not None)
-        candidates += [item.image for item in items.values() if item.is_label]
+        """Place a scan by its intensities, or by a ``spare`` image if only labels are to move. See ``locate``.
+
+        With a ``cache``, an unseen scan is registered, unless there are only labels to go by.
+        """
+        scans = [item.image for item in items.values() if not item.is_label] or [spare] * (spare is not None)
+        candidates = [*scans, *(item.image for item in items.values() if item.is_label)]
         image = candidates[0]
-        if tie is None and len(candidates) > 1 and not how.get("register"):
-            candidates.sort(key=lambda each: not kept_metadata(each))
-            known = ((each, self.model.look_up(each, scan_id)) for each in candidates)
-            image, tie = next((pair for pair in known if pair[1] is not None), (candidates[0], None))
-        location = locate(self.model, image, tie=tie, scan_id=scan_id, **how)
+        if how.get("tie") is None and not kept_metadata(image):
+            image = next(filter(kept_metadata, candidates), image)
+        if scans and image is not scans[0] and self.model.look_up(image, how.get("scan_id")) is None:
+            image = scans[0]
+        others = [each for each in scans if each is not image]
+        location = locate(
+            self.model, image, others=others, cache=cache if scans else None, on_failure=self.on_failure, **how
+        )
         grids = {
             key: location.grid_of(item.image, key, is_label=item.is_label, label_affine=self.label_affine)
             for key, item in items.items()
@@ -98,8 +111,9 @@ class Augmenter:
         tie, grid, image, _ = sample.location
         path = path or self.model.draw(tie, rng, self.t_range, self.num_targets)
         normal = None if image is None else images.normal_axis(image, grid)
-        motion = self.affine.draw(rng, grid, normal) if self.affine else None
-        return Draw(sample, path, onto or self.output_grid(grid), motion)
+        axis = slice_axis(grid, self.in_plane)
+        motion = self.affine.draw(rng, grid, normal, axis) if self.affine else None
+        return Draw(sample, path, onto or self.output_grid(grid), motion, axis)
 
     def integrate(self, draws: Sequence[Draw], rng: np.random.RandomState) -> list[Outcome]:
         """Shoot the draws without a fold, and add their detail."""

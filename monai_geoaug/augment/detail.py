@@ -112,8 +112,9 @@ def with_detail(draw: Draw, outcome: Outcome, strength: float, rng: np.random.Ra
             flow = step * _WEAKER**attempt if attempt else step
             for _ in range(_SQUARINGS):
                 flow = kernels.compose(flow, flow)
-            if not kernels.folds(both := kernels.compose(pull.displacement, flow)):
-                deformation = Deformation(pull._replace(displacement=both), deformation.source, deformation.target)
+            both = draw.restricted(pull._replace(displacement=kernels.compose(pull.displacement, flow)))
+            if both and not kernels.folds(both.displacement):
+                deformation = Deformation(both, deformation.source, deformation.target)
                 break
     return outcome._replace(deformation=deformation, weakened=attempt > 0)
 

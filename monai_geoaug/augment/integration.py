@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from monai_geoaug.augment.in_plane import kept_in_plane
 from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.augment.sample import Sample
 from monai_geoaug.geometry import Deformation, Grid
+from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.kernels.cpu import threads
 
 _SHORTER = 0.8
@@ -19,12 +21,20 @@ _COUNT_LOCK = threading.Lock()
 
 
 class Draw(NamedTuple):
-    """A sample's random choices: a path, then the world affine ``motion`` if there is one, for a result on ``grid``."""
+    """A sample's random choices: a path, then the world affine ``motion`` if there is one, for a result on ``grid``.
+
+    Nothing moves along ``slice_axis``, if that is one of the grid's.
+    """
 
     sample: Sample
     path: GeodesicPath
     grid: Grid
     motion: np.ndarray | None = None
+    slice_axis: int | None = None
+
+    def restricted(self, pull: LatticeMap | None) -> LatticeMap | None:
+        """A map without what would take the slices out of their planes; None if it folds."""
+        return pull if pull is None or self.slice_axis is None else kept_in_plane(pull, self.grid, self.slice_axis)
 
 
 class Outcome(NamedTuple):
@@ -66,11 +76,11 @@ class FoldCount:
 
 
 def _fold_free(draw: Draw) -> Outcome:
-    _, path, grid, motion = draw
+    _, path, grid, motion, _ = draw
     if path.t == 0:
         return Outcome(Deformation.affine(grid, motion), 0.0)
     for attempt in range(_TRIES):
-        if pull := path.pull(grid, motion, finer=2 if attempt == 1 else 1):
+        if pull := draw.restricted(path.pull(grid, motion, finer=2 if attempt == 1 else 1)):
             return Outcome(Deformation(pull, grid, grid), path.t, refined=attempt > 0, shortened=attempt > 1)
         if attempt:
             path = path._replace(t=path.t * _SHORTER)

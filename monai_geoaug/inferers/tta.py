@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from monai_geoaug import metatensor
 from monai_geoaug.augment.affine_ranges import AffineRanges, Range
 from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.in_plane import InPlane
 from monai_geoaug.augment.sample import Item, Sample
 from monai_geoaug.checks import whole
 from monai_geoaug.geometry import Deformation, Grid, images
@@ -25,6 +26,7 @@ from monai_geoaug.inferers.scores import Activation
 from monai_geoaug.kernels import as_device
 from monai_geoaug.kernels.transfer import on_device
 from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.placement.locate import Location, OnFailure
 from monai_geoaug.placement.tie import Tie
 
 type Run = Callable[[Tensor, Call], Any]
@@ -46,12 +48,14 @@ class Prediction:
             least certain mask, and with no activation it is the scores' standard deviation over the views.
         volumes: (batch, views, classes): each structure's volume in mm^3 (mm^2 in 2D) by each view, warped back.
             For a classifier, each view's vote.
+        failed: (batch,) booleans, on the host: whether the scan did not register, and so got random views.
     """
 
     probabilities: Tensor
     labels: Tensor
     uncertainty: Tensor
     volumes: Tensor
+    failed: Tensor
 
     @property
     def volume_spread(self) -> Tensor:
@@ -63,7 +67,7 @@ class _Fused(NamedTuple):
     kind: type
     totals: dict[Hashable, Tensor]
     fusions: dict[Hashable, list[Fusion]]
-    grids: list[Grid]
+    locations: list[Location]
 
 
 class GeodesicTTAInferer(Inferer):
@@ -83,7 +87,9 @@ class GeodesicTTAInferer(Inferer):
         include_original: whether the unwarped scan is the first of the views.
         t_range: t is uniform in it. None is (0.5, 1.2) for a subspace or a pretrained model, and any other's own.
         num_targets: how many scans' shapes are mixed into a view's target. None is 2.
-        rotate_range: as for ``RandGeodesicDeformd``.
+        in_plane: as for ``RandGeodesicDeformd``.
+        on_failure: likewise. ``predict`` flags a scan that got random views.
+        rotate_range: likewise.
         scale_range: likewise.
         translate_range: likewise.
         padding_mode: what a view shows beyond the scan.
@@ -109,6 +115,8 @@ class GeodesicTTAInferer(Inferer):
         include_original: bool = True,
         t_range: Sequence[float] | None = None,
         num_targets: int | None = None,
+        in_plane: InPlane = "auto",
+        on_failure: OnFailure = "random",
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -130,7 +138,14 @@ class GeodesicTTAInferer(Inferer):
         self.t_range = self.model.view_t_range if t_range is None else t_range
         self.device, self.progress = as_device(device), progress
         affine = AffineRanges(rotate_range, scale_range, translate_range)
-        self.augmenter = Augmenter(model=self.model, t_range=t_range, num_targets=num_targets, affine=affine)
+        self.augmenter = Augmenter(
+            model=self.model,
+            t_range=t_range,
+            num_targets=num_targets,
+            affine=affine,
+            in_plane=in_plane,
+            on_failure=on_failure,
+        )
         self._padding = images.as_padding(padding_mode)
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any) -> Any:
@@ -156,16 +171,23 @@ class GeodesicTTAInferer(Inferer):
         def first_head(batch: Tensor, call: Call) -> Tensor:
             return next(iter(scores.heads(self.inferer(batch, network, *call[0], **call[1])).values()))
 
-        _, totals, fusions, grids = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
+        _, totals, fusions, locations = self._fuse(inputs, first_head, (args, kwargs), tie, details=True)
         labels, uncertainty = (
             torch.stack([part(fusion) for fusion in fusions[None]]) for part in (Fusion.labels, Fusion.uncertainty)
         )
-        sizes = [abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for grid in grids]
+        sizes = [
+            abs(np.linalg.det(grid.voxel_to_world)) if totals[None].ndim > 2 else 1.0 for _, grid, _, _ in locations
+        ]
         volumes = torch.stack(
             [torch.stack(fusion.counts) * float(size) for fusion, size in zip(fusions[None], sizes, strict=True)]
         )
+        probabilities, labels, uncertainty = (_described(each, inputs) for each in (totals[None], labels, uncertainty))
         return Prediction(
-            _described(totals[None], inputs), _described(labels, inputs), _described(uncertainty, inputs), volumes
+            probabilities,
+            labels,
+            uncertainty,
+            volumes,
+            torch.tensor([own.tie.failed for own in locations], device="cpu"),
         )
 
     def _views(self, sample: Sample, rng: np.random.RandomState, count: int) -> list[Deformation]:
@@ -220,7 +242,7 @@ class GeodesicTTAInferer(Inferer):
         for row in fusions.values():
             for fusion in row:
                 fusion.finish()
-        return _Fused(kind, totals, fusions, grids)
+        return _Fused(kind, totals, fusions, [sample.location for sample in samples])
 
     def _add_views(
         self,

@@ -35,7 +35,7 @@ def largest(
 
 def shifted(draw: Draw, rng: np.random.RandomState) -> Draw:
     """A deformed view, moved by a voxel or two: a strided network's errors depend on where its strides fall."""
-    _, path, grid, motion = draw
+    _, path, grid, motion, _ = draw
     if path.t == 0:
         return draw
     reach = np.minimum(_SHIFT_VOXELS, _SHIFT_SHARE * np.array(grid.shape))

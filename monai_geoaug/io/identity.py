@@ -68,26 +68,56 @@ def _is_slice(image: Image) -> bool:
     return loaded is not None and loaded.dims == 3 and sum(size > 1 for size in image.shape[1:]) < 3
 
 
+def frame_shown(image: Image, file: Thumbnail) -> int:
+    """Which of its file's frames an image's first channel shows."""
+    grid = Grid.of(image)
+    grid = grid if grid.dims == file.grid.dims else grid.flattened()
+    return (
+        int(file.probes.likeness(image, grid, [np.eye(grid.dims + 1)]).argmax()) if grid.dims == file.grid.dims else 0
+    )
+
+
 def _by_content(image: Image, file: Thumbnail) -> str:
     """The same for any file with these voxels and this header. Of several frames it names the one that is shown."""
     if file.frames == 1 or not kept_metadata(image):
         return file.voxels
-    grid = Grid.of(image).flattened()
-    likeness = file.probes.likeness(image, grid, [np.eye(grid.dims + 1)])[0] if grid.dims == file.grid.dims else [0]
-    return fingerprints.salted(file.voxels, f"frame {np.argmax(likeness)}")
+    return fingerprints.salted(file.voxels, f"frame {frame_shown(image, file)}")
+
+
+def file_fingerprints(image: Image) -> Iterator[str]:
+    """Those that take no look at the voxels: of the image's file, and of all the frames of that."""
+    if file := fingerprints.of_path(file_name(image)):
+        yield file
+        if isinstance(image, MetaTensor) and not is_no_channel(image.meta.get("original_channel_dim", math.nan)):
+            yield fingerprints.salted(file, f"{len(image)} frames")
 
 
 def fingerprints_of(image: Image) -> Iterator[str]:
     """The fingerprints under which a fit may have recorded this image, cheapest first."""
-    path = file_name(image)
-    if file := fingerprints.of_path(path):
-        yield file
-        if isinstance(image, MetaTensor) and not is_no_channel(image.meta.get("original_channel_dim", math.nan)):
-            yield fingerprints.salted(file, f"{len(image)} frames")
+    yield from file_fingerprints(image)
     if isinstance(image, np.ndarray) or image.is_cpu:
         yield fingerprints.of_voxels(image)
-    if file and not _is_slice(image) and (small := thumbnail(path)):
+    if not _is_slice(image) and (small := thumbnail(file_name(image))):
         yield _by_content(image, small)
+
+
+def _of_file(path: str, image: Image) -> list[str]:
+    """The fingerprints that an image has from its file, which stands for it only if it holds no other frames."""
+    file, small = fingerprints.of_path(path), thumbnail(path)
+    if file is None or small is None:
+        return [file] if file else []
+    whole = (
+        [file]
+        if small.frames == 1
+        else [fingerprints.salted(file, f"{len(image)} frames")] * (small.frames == len(image))
+    )
+    return [*whole, _by_content(image, small)]
+
+
+def lasting_fingerprint(image: Image, dims: int | None) -> str:
+    """The one that outlasts most transforms. For a 2D model, each slice of a volume is a scan of its own."""
+    names = [] if dims == 2 and _is_slice(image) else _of_file(file_name(image), image)
+    return names[0] if names else fingerprints.of_voxels(image if isinstance(image, np.ndarray) else image.cpu())
 
 
 def recorded_fingerprints(given: Image | None, path: str, image: Image) -> list[str]:
@@ -97,12 +127,7 @@ def recorded_fingerprints(given: Image | None, path: str, image: Image) -> list[
     last fingerprint is that of ``contents``.
     """
     names = [fingerprints.of_voxels(each) for each in (given, image) if each is not None]
-    file, small = fingerprints.of_path(path), thumbnail(path)
-    if file and not _is_slice(image):
-        if small is None or small.frames == 1:
-            names.append(file)
-        elif small.frames == len(image):
-            names.append(fingerprints.salted(file, f"{len(image)} frames"))
-        names += [_by_content(image, small)] if small else []
+    names += [] if _is_slice(image) else _of_file(path, image)
+    small = thumbnail(path)
     content = small.content if small and given is None else next(contents(image if given is None else given))
     return [*dict.fromkeys(names), content]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.in_plane import InPlane
 from monai_geoaug.augment.integration import FoldCount
 from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.augment.sample import Sample
@@ -41,6 +42,8 @@ class Model(ABC):
     dims: int | None = None
     id_key: str | None = None
     class_key: str | None = None
+    preprocessed: bool = False
+    """Whether the fit's scans went through a transform."""
 
     @abstractmethod
     def state(self) -> State:
@@ -56,10 +59,19 @@ class Model(ABC):
 
     @abstractmethod
     def register(self, image: Image, *, group: Any = None, device: Any = None) -> Tie:
-        """The image's tie, found afresh."""
+        """The image's tie, found afresh. One that is not believed is flagged as ``failed``."""
 
     @abstractmethod
     def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath: ...
+
+    def fault(self, tie: Tie) -> str:
+        """Why a failed tie is not believed."""
+        return "it has no structure to compare"
+
+    @functools.cached_property
+    def warned(self) -> set[str]:
+        """The scans whose failure this process has warned of."""
+        return set()
 
     def was_in_memory(self, tie: Tie) -> bool:
         """Whether this scan was fitted as a MetaTensor that no file vouched for either."""
@@ -129,6 +141,7 @@ class Model(ABC):
         tie: Tie | Tensor | None = None,
         t_range: Sequence[float] | None = None,
         num_targets: int | None = None,
+        in_plane: InPlane = "auto",
     ) -> Deformation:
         """Draw a deformation for a scan.
 
@@ -141,8 +154,12 @@ class Model(ABC):
         """
         if not hasattr(rng, "random_sample"):
             raise TypeError(f"rng must be a numpy.random.RandomState, not {type(rng).__name__}.")
-        augmenter = Augmenter(model=self, t_range=t_range, num_targets=num_targets)
-        sample = Sample({}, {}, locate(self, _in_memory(image), tie=tie, register=True))
+        augmenter = Augmenter(model=self, t_range=t_range, num_targets=num_targets, in_plane=in_plane)
+        sample = Sample(
+            {},
+            {},
+            locate(self, _in_memory(image), tie=tie, register=True, on_failure="raise" if tie is None else "random"),
+        )
         (outcome,) = augmenter.integrate([augmenter.draw(sample, rng)], rng)
         return outcome.deformation.seen_from(sample.location.frame)
 

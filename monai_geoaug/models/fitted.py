@@ -5,7 +5,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, override
 
 import numpy as np
 import torch
@@ -22,17 +22,20 @@ from monai_geoaug.execution.tables import rows_of
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, voxels
 from monai_geoaug.geometry.probes import Probes
-from monai_geoaug.geometry.provenance import PlacementError, UnknownScanError
+from monai_geoaug.geometry.provenance import PlacementError, grid_in
 from monai_geoaug.io import Cohort, Scan, group_name
 from monai_geoaug.io.listing.splits import Fold
+from monai_geoaug.models import RandomGeodesics
 from monai_geoaug.models.base import Model
 from monai_geoaug.placement import readers, signature
+from monai_geoaug.placement.locate import reported
 from monai_geoaug.placement.tie import NOTHING, Tie, pose_log
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
 
 _TEMPLATE_PROBES = 600
+_FALLBACK = RandomGeodesics()
 
 
 class Membership(list[bool]):
@@ -50,7 +53,7 @@ class FittedModel(Model):
     def __init__(self, fitted: FittedCohort, transform: Any = None) -> None:
         self.fitted, self._transform = fitted, transform
         self.id_key, self.class_key = fitted.options.id_key, fitted.options.class_key
-        self.dims = fitted.atlases[0].space.lattice.dims
+        self.dims, self.preprocessed = fitted.atlases[0].space.lattice.dims, fitted.preprocessed
 
     @abstractmethod
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
@@ -63,6 +66,24 @@ class FittedModel(Model):
     def _first_guess(self, group: int, subjects: Sequence[RegistrationImage], poses: Tensor) -> Tensor | None:
         """Momenta from which to start registering aligned scans, for a model that can predict them."""
         return None
+
+    @override
+    def draw(
+        self,
+        tie: Tie,
+        rng: np.random.RandomState,
+        t_range: Sequence[float] | None = None,
+        num_targets: int | None = None,
+        *,
+        blind: bool = False,
+    ) -> GeodesicPath:
+        if tie.failed:
+            return _FALLBACK.draw(_FALLBACK.tie_of(tie.view), rng, t_range)
+        return super().draw(tie, rng, t_range, num_targets, blind=blind)
+
+    @override
+    def fault(self, tie: Tie) -> str:
+        return self.fitted.fault(tie.group, tie.pose, tie.score) or super().fault(tie)
 
     def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         return self._path_to(tie, *self._target(tie, rng, num_targets, blind), t)
@@ -151,11 +172,6 @@ class FittedModel(Model):
         if index in self._ties:
             return self._ties[index]
         row = rows_of(self.fitted.scans, index)
-        if fault := self.fitted.fault(int(row.groups), row.poses.numpy(), float(row.scores)):
-            raise UnknownScanError(
-                f"Scan {index} of the fit could not be registered: {fault}. Check its anatomy and its affine, or "
-                "leave it out of training."
-            )
         self._ties[index] = Tie(
             model=self.fingerprint,
             view=self.fitted.view(index),
@@ -165,6 +181,7 @@ class FittedModel(Model):
             index=index,
             score=float(row.scores),
             labelled=bool(row.has_labels) or len(self.fitted.groups) > 1,
+            failed=bool(self.fitted.fault(int(row.groups), row.poses.numpy(), float(row.scores))),
             momenta=row.momenta[None] if row.pair_momenta is None else row.pair_momenta,
             partners=NOTHING if row.pair_partners is None else row.pair_partners,
             maps=NOTHING if row.maps is None else row.maps,
@@ -193,7 +210,11 @@ class FittedModel(Model):
         return tie.index >= 0 and bool(self.fitted.scans.in_memory[tie.index])
 
     def register(self, image: Image, *, group: Any = None, device: Any = None) -> Tie:
-        return self.tie_all([image], groups=None if group is None else [group], device=device)[0]
+        grid, values = grid_in(image, self.dims), voxels(image)
+        if (values == values.flatten()[0]).all():  # As a patch of the background is.
+            blank = Tie(model=self.fingerprint, view=grid, pose=np.eye(self.dims + 1), score=0.0, failed=True)
+            return self._padded(replace(blank, signature=signature.signature_of(image, grid)))
+        return self._registered([image], None if group is None else [group], device)[0]
 
     def tie_all(self, images: Sequence[Any], *, groups: Sequence[Any] | None = None, device: Any = None) -> list[Tie]:
         """Register many scans, in batches. For small images that is much faster than ``tie`` on each.
@@ -202,7 +223,21 @@ class FittedModel(Model):
             images: paths or channel-first MetaTensors.
             groups: their classes, for a model fitted with ``class_key``.
             device: where to register.
+
+        Returns:
+            One ``Tie`` for each scan.
+
+        Raises:
+            PlacementError: one of them does not register, or has lost its affine.
+
+        Example::
+
+            ties = model.tie_all([item["image"] for item in val_files])
         """
+        ties = self._registered(images, groups, device)
+        return [reported(self, image, tie, "raise") for image, tie in zip(images, ties, strict=True)]
+
+    def _registered(self, images: Sequence[Any], groups: Sequence[Any] | None, device: Any) -> list[Tie]:
         if groups is not None and len(groups) != len(images):
             raise ValueError(f"groups holds {len(groups)} class(es) for {len(images)} image(s). Give one for each.")
         every = range(len(self.fitted.groups))
@@ -215,9 +250,8 @@ class FittedModel(Model):
                 prepared = [registration_image(scan, self.fitted.options.channel, device) for scan in scans]
                 found = register_to_best(atlases, prepared, [choices[n] for n in members], self._first_guess)
                 for n, scan, image, best in zip(members, scans, prepared, found, strict=True):
-                    ties[n] = self._completed(
-                        self._tied(scan, *best, groups is not None and len(every) > 1), scan, image
-                    )
+                    tie = self._tied(scan, *best, groups is not None and len(every) > 1)
+                    ties[n] = self._padded(tie) if tie.failed else self._completed(tie, scan, image)
         return [ties[n] for n in range(len(images))]
 
     def _group(self, name: Any) -> int:
@@ -229,11 +263,6 @@ class FittedModel(Model):
 
     def _tied(self, scan: Scan, group: int, found: Registration, labelled: bool) -> Tie:
         pose, score = found.poses[0].numpy(), float(found.scores)
-        if fault := self.fitted.fault(group, pose, score):
-            raise UnknownScanError(
-                f"{scan.name} cannot be placed in this model: {fault}. It may show other anatomy or another "
-                "modality, or have a wrong affine. Fit a model on scans like it, or use RandomGeodesics."
-            )
         return Tie(
             model=self.fingerprint,
             view=scan.grid,
@@ -242,9 +271,18 @@ class FittedModel(Model):
             group=group,
             score=score,
             labelled=labelled,
+            failed=bool(self.fitted.fault(group, pose, score)),
             momenta=found.momenta,
         )
 
     def _completed(self, tie: Tie, scan: Scan, image: RegistrationImage) -> Tie:
         """The tie of a scan that has just been registered to its template, with what draws need beyond that."""
         return replace(tie, maps=return_maps(self.fitted.atlases[tie.group].space, tie.momenta[0]))
+
+    def _padded(self, tie: Tie) -> Tie:
+        """A failed tie, with zeros in the shapes that any other has, so that they can be collated."""
+        space, scans = self.fitted.atlases[tie.group].space, self.fitted.scans
+        if self.through_template or scans.pair_momenta is None or scans.pair_partners is None:
+            maps = torch.zeros(2, self.dims, *space.lattice.shape, dtype=torch.float32)
+            return replace(tie, momenta=maps.new_zeros(1, *space.momentum_shape), maps=maps)
+        return replace(tie, momenta=scans.pair_momenta[0] * 0, partners=scans.pair_partners[0] * 0)

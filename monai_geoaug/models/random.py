@@ -84,7 +84,10 @@ class RandomGeodesics(Model):
         return cls(magnitude=state.config["magnitude"], metric=metric_from(state.config["metric"]))
 
     def look_up(self, image: Image, scan_id: Any = None, *, sure: bool = False) -> Tie:
-        view = _field_of_view(image, grid_in(image, None))
+        return self.tie_of(_field_of_view(image, grid_in(image, None)))
+
+    def tie_of(self, view: Grid) -> Tie:
+        """The tie of any scan with this field of view."""
         return _tie(self.fingerprint, view.shape, view.voxel_to_world.tobytes())
 
     def register(self, image: Image, *, group: Any = None, device: Any = None) -> Tie:

@@ -14,6 +14,7 @@ from monai_geoaug.atlas import pairwise
 from monai_geoaug.atlas.cohort import FitOptions, FittedCohort
 from monai_geoaug.atlas.fitting import CohortFitter, cohort_of, fit_executor
 from monai_geoaug.atlas.recognition import row_in, row_of
+from monai_geoaug.augment.in_plane import slice_axis
 from monai_geoaug.augment.integration import Draw, integrate
 from monai_geoaug.augment.path import GeodesicPath
 from monai_geoaug.augment.sample import Sample
@@ -172,7 +173,9 @@ class GeodesicSubspace(FittedModel):
         if goal.group != location.tie.group:
             raise ValueError("The two scans belong to different classes, whose templates no geodesic links.")
         path = self._path_to(location.tie, goal.momenta[0], pose_log(goal), t)
-        (outcome,) = integrate([Draw(Sample({}, {}, location), path, location.grid)])
+        (outcome,) = integrate(
+            [Draw(Sample({}, {}, location), path, location.grid, None, slice_axis(location.grid, "auto"))]
+        )
         return outcome.deformation.seen_from(location.frame)
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:

@@ -1,10 +1,10 @@
 """The one way from an image to its place in a model."""
 
 import functools
-import os
-from collections.abc import Hashable
+import warnings
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +19,20 @@ from monai_geoaug.geometry.provenance import (
     grid_in,
     with_trusted_affine,
 )
+from monai_geoaug.io.files import paths_in
+from monai_geoaug.io.fingerprints import salted
+from monai_geoaug.io.identity import file_fingerprints, lasting_fingerprint
 from monai_geoaug.placement import signature
+from monai_geoaug.placement.cache import TieCache
+from monai_geoaug.placement.sources import sources_of
 from monai_geoaug.placement.tie import Tie
+
+type OnFailure = Literal["random", "raise"]
+
+
+def check_on_failure(on_failure: OnFailure) -> None:
+    if on_failure not in ("random", "raise"):
+        raise ValueError(f"on_failure must be 'random' or 'raise', not {on_failure!r}.")
 
 
 class Registry(Protocol):
@@ -30,6 +42,11 @@ class Registry(Protocol):
     def dims(self) -> int | None: ...
     @property
     def fingerprint(self) -> str: ...
+    @property
+    def preprocessed(self) -> bool: ...
+    @property
+    def warned(self) -> set[str]: ...
+    def fault(self, tie: Tie) -> str: ...
     def look_up(self, image: Image, scan_id: Any = None, *, sure: bool = False) -> Tie | None: ...
     def register(self, image: Image, *, group: Any = None, device: Any = None) -> Tie: ...
     def was_in_memory(self, tie: Tie) -> bool: ...
@@ -69,7 +86,10 @@ def locate(
     tie: Tie | Image | None = None,
     scan_id: Any = None,
     group: Any = None,
+    others: Sequence[Image] = (),
     register: bool = False,
+    cache: TieCache | None = None,
+    on_failure: OnFailure = "raise",
     blind: bool = False,
     device: Any = None,
 ) -> Location:
@@ -81,33 +101,81 @@ def locate(
         tie: as ``Model.tie`` or ``GeodesicAlignd`` gave it.
         scan_id: its value under the fit's ``id_key``.
         group: its class, if it is to be registered.
-        register: whether that is allowed.
+        others: further images of the scan, of which the model may know one.
+        register: whether it may be registered as it is.
+        cache: lets it be registered too, but once in a run, and from its file if it has one.
+        on_failure: whether a scan that does not register raises, or is warned of and gets a tie that is flagged.
         blind: use nothing that came from the scan's labels or class, even if the fit or the given tie did.
         device: where to register.
     """
     if tie is not None:
         found = tie if isinstance(tie, Tie) else Tie.from_tensor(tie)
-    elif (known := model.look_up(image, scan_id, sure=register)) is not None:
-        found = known
-    elif register:
-        found = model.register(image, group=None if blind else group, device=device)
+        if found.model != model.fingerprint:
+            raise PlacementError(
+                "The scan was tied to another model. Give GeodesicAlignd the same model as this step, and clear any "
+                "PersistentDataset cache made with an earlier one."
+            )
+    elif cache and (cached := cache.find(file_fingerprints(image))):
+        found = cached
+    elif known := _known(model, (image, *others), scan_id, sure=register):
+        image, found = known
+        if found.failed:
+            report = functools.partial(reported, model, image, found, on_failure)
+            found = cache.once(salted(str(found.index), "failed"), report) if cache else report()
+    elif register or cache:
+        how = {"group": None if blind else group, "device": device}
+        make = functools.partial(_registered, model, image, on_failure, from_file=cache is not None, **how)
+        found = cache.once(lasting_fingerprint(image, model.dims), make) if cache else make()
     else:
         grid_in(image, model.dims)
         raise UnknownScanError(
-            f"{_why_unknown(image, scan_id)}. Add GeodesicAlignd(keys, model) earlier in the pipeline, ahead of the "
-            "random transforms."
-        )
-    if found.model != model.fingerprint:
-        raise PlacementError(
-            "The scan was tied to another model. Give GeodesicAlignd the same model as this step, and clear any "
-            "PersistentDataset cache made with an earlier one."
+            f"{file_name(image, 'The image')} is not known to the model, and labels cannot be registered. Deform them "
+            "together with their image, or pass that image's tie, which GeodesicAlignd gives."
         )
     location = _location(model, image, found)
-    if not (blind and found.labelled):
-        return location
-    if tie is not None or not grid_in(image, model.dims).matches(location.grid):
-        image = with_trusted_affine(in_dims(voxels(image), location.grid), location.grid)
-    return location._replace(tie=replace(model.register(image, device=device), index=found.index))
+    if blind and found.labelled:
+        if tie is not None or not grid_in(image, model.dims).matches(location.grid):
+            image = with_trusted_affine(in_dims(voxels(image), location.grid), location.grid)
+        found = reported(model, image, replace(model.register(image, device=device), index=found.index), on_failure)
+        return location._replace(tie=found)
+    if found.failed and on_failure == "raise":
+        reported(model, image, found, on_failure)
+    return location
+
+
+def _known(model: Registry, images: Sequence[Image], scan_id: Any, *, sure: bool) -> tuple[Image, Tie] | None:
+    return next(((image, tie) for image in images if (tie := model.look_up(image, scan_id, sure=sure))), None)
+
+
+def _registered(model: Registry, image: Image, on_failure: OnFailure, *, from_file: bool, **how: Any) -> Tie:
+    """The first believed tie among the scan's sources, or else the first."""
+    sources, whole = sources_of(image, model.dims, preprocessed=model.preprocessed) if from_file else ([image], None)
+    ties = []
+    for source in sources:
+        ties.append(model.register(source, **how))
+        if not ties[-1].failed:
+            break
+    tie = min(ties, key=lambda each: each.failed)
+    return reported(model, image, tie if whole is None else replace(tie, view=whole), on_failure)
+
+
+def reported(model: Registry, image: Any, tie: Tie, on_failure: OnFailure) -> Tie:
+    """The tie, after an error or one warning if it failed."""
+    if not tie.failed:
+        return tie
+    name = next(iter(paths_in(image)), None) or file_name(
+        image, f"Scan {tie.index} of the fit" if tie.index >= 0 else "An image in memory"
+    )
+    message = (
+        f"{name} cannot be placed in this model: {model.fault(tie)}. It may show other anatomy or another modality, "
+        "or have a wrong affine."
+    )
+    if on_failure == "raise":
+        raise UnknownScanError(f"{message} Fit a model on scans like it, or use RandomGeodesics.")
+    if name not in model.warned:
+        model.warned.add(name)
+        warnings.warn(f"{message} It gets random geodesics instead.", stacklevel=2)
+    return tie
 
 
 def _location(model: Registry, image: Image, tie: Tie) -> Location:
@@ -131,20 +199,3 @@ def _location(model: Registry, image: Image, tie: Tie) -> Location:
         )
     # The very grid that it gets without metadata, so that the results are equal too.
     return Location(tie, view if grid.matches(view) else grid, image, frame)
-
-
-def _why_unknown(image: Image, scan_id: Any) -> str:
-    name = file_name(image)
-    if scan_id is not None:
-        return (
-            f"No fitted scan with the id {scan_id!r} looks like {name or 'the image'}: the id is new or was used "
-            "twice, or the image has no metadata and was flipped or cropped"
-        )
-    if not name:
-        return (
-            "The image cannot be recognised: it has no file name in its metadata (PersistentDataset and "
-            "set_track_meta(False) drop it), and no known id"
-        )
-    if not os.path.exists(os.path.expanduser(name)):
-        return f"{name} is no longer there, so the image that was loaded from it cannot be recognised"
-    return f"{name} was not among the scans that this model was fitted on"

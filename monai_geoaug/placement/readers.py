@@ -47,8 +47,13 @@ def reader_frame(image: Image, grid: Grid, fitted: Grid | None, template: Probes
         as_it_is, reversed_ = template.likeness(image, grid, _frames(loaded, loaded)[::2])[:, 0]
         if as_it_is > max(reversed_ + _LEAD, _CLEAR):
             return None
-    file = thumbnail(file_name(image))
-    if file is None or file.grid.dims != grid.dims:
+    return frame_of_file(image, grid)
+
+
+def frame_of_file(image: Image, grid: Grid) -> np.ndarray | None:
+    """``reader_frame``, judged by the file itself."""
+    file, loaded = thumbnail(file_name(image)), loaded_grid(image)
+    if file is None or loaded is None or not file.grid.dims == loaded.dims == grid.dims:
         return None
     frames = _frames(loaded, file.grid)
     likeness = file.probes.likeness(image, grid, frames).max(1)

@@ -34,6 +34,7 @@ class Tie:
         index: the scan's place in the fitted cohort, or -1.
         score: how well the template fits it, at most one.
         labelled: whether its labels or its class went into this tie.
+        failed: whether the registration is not believed, so that the scan gets random geodesics.
         momenta: (n, dims, *band): the scan's own from the template, or one to each of its partners.
         partners: (n, dims, dims): the logarithm of each partner's pose; NaN where there is no partner.
         maps: (2, dims, *lattice): the scan's forward map, and what a round trip through it misses by.
@@ -47,6 +48,7 @@ class Tie:
     index: int = -1
     score: float = 1.0
     labelled: bool = False
+    failed: bool = False
     momenta: Tensor = NOTHING
     partners: Tensor = NOTHING
     maps: Tensor = NOTHING
@@ -56,7 +58,7 @@ class Tie:
         arrays = self.view.shape, self.view.voxel_to_world[:-1], self.pose[:-1]
         parts = [*(torch.tensor(array) for array in arrays), self.signature, self.momenta, self.partners, self.maps]
         name = [int(self.model[at : at + 4], 16) for at in range(0, 16, 4)]
-        header = [*name, self.group, *divmod(self.index, 1 << 16), self.score, self.labelled]
+        header = [*name, self.group, *divmod(self.index, 1 << 16), self.score, self.labelled + 2 * self.failed]
         for part in parts:
             header += [part.ndim, *part.shape, *(0,) * (_MOST_AXES - part.ndim)]
         return torch.cat([part.flatten().float() for part in (torch.tensor(header), *parts)])
@@ -94,7 +96,7 @@ class Tie:
         return _unpickled, ({name: item for name, item in held.items() if name not in arrays}, arrays)
 
     def __repr__(self) -> str:
-        return f"Tie(model={self.model}, shape={self.view.shape}, score={self.score:.2f})"
+        return f"Tie(model={self.model}, shape={self.view.shape}, score={self.score:.2f}{', failed' * self.failed})"
 
 
 def _unpickled(others: dict[str, Any], arrays: dict[str, np.ndarray]) -> Tie:
@@ -123,7 +125,8 @@ def _unpacked(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
         "group": int(header[4]),
         "index": (int(header[5]) << 16) + int(header[6]),
         "score": header[7],
-        "labelled": bool(header[8]),
+        "labelled": header[8] % 2 == 1,
+        "failed": header[8] >= 2,
     }, {}
 
 

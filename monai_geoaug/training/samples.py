@@ -10,7 +10,6 @@ from torch import Tensor
 from monai_geoaug.atlas.recognition import row_in
 from monai_geoaug.execution.tables import concatenate
 from monai_geoaug.geometry import Grid
-from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.models.mgaug.likelihood import Likelihood, Observations
 from monai_geoaug.models.mgaug.model import MGAug
@@ -46,13 +45,8 @@ def _answer(scan: Scan, task: Task) -> Tensor | None:
 
 def _tied(model: MGAug, scan: Scan, row: int | None) -> tuple[Tie | None, Grid]:
     """No tie for a scan that the fit has already reported as failed. Any other that cannot be placed is an error."""
-    try:
-        tie = model.tie(scan.source, group=scan.group) if row is None else model.member(row)
-    except PlacementError:
-        if row is None:
-            raise
-        return None, scan.grid
-    return tie, locate(model, scan.source, tie=tie).grid
+    tie = model.tie(scan.source, group=scan.group) if row is None else model.member(row)
+    return (None, scan.grid) if tie.failed else (tie, locate(model, scan.source, tie=tie).grid)
 
 
 def samples_of(

@@ -25,7 +25,7 @@ def shown_voxels(draws: Sequence[Draw], targets: Tensor) -> Tensor:
     t = kernels.upload(np.array([[draw.path.t] for draw in draws]), own)
     momenta, logs = unpacked(space, own + t * (targets - own))
     to_offsets, to_voxels = [], []
-    for (_, _, grid, motion), tie in zip(draws, ties, strict=True):
+    for (_, _, grid, motion, _), tie in zip(draws, ties, strict=True):
         from_centre = homogeneous(np.eye(grid.dims), -transform_points(tie.pose, space.lattice.centre))
         unmoved = grid.voxel_to_world if motion is None else np.linalg.solve(motion, grid.voxel_to_world)
         to_offsets.append((from_centre @ unmoved)[:-1])

@@ -8,12 +8,14 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform
 
+from monai_geoaug.augment.augmenter import Augmenter
+from monai_geoaug.augment.in_plane import InPlane
 from monai_geoaug.geometry import images
-from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, check_label_affine, grid_in
+from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, grid_in
 from monai_geoaug.kernels.transfer import as_device, check_usable
 from monai_geoaug.metatensor import as_output, prepare_image
 from monai_geoaug.models.loading import ModelLike, as_model
-from monai_geoaug.placement.locate import locate
+from monai_geoaug.placement.locate import OnFailure, locate
 from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY
 
 
@@ -30,6 +32,9 @@ class GeodesicAlignd(MapTransform):
         id_key: where a sample has its id. By default, the one that the model was fitted with.
         class_key: where a training sample has its class. By default, the one that the model was fitted with. A sample
             without it gets the most similar class's template.
+        on_failure: ``"random"`` warns of a scan that does not register, and flags its tie so that it gets random
+            geodesics. ``"raise"`` raises ``PlacementError``.
+        in_plane: no voxel moves here, so this is taken only for the sake of sharing options with the transforms.
         label_affine: as for ``RandGeodesicDeformd``.
         device: where to register.
         allow_missing_keys: tie whichever key is present, if any is.
@@ -43,14 +48,16 @@ class GeodesicAlignd(MapTransform):
         tie_key: Hashable = TIE_KEY,
         id_key: Hashable | None = None,
         class_key: Hashable | None = None,
+        on_failure: OnFailure = "random",
+        in_plane: InPlane = "auto",
         label_affine: LabelAffine = None,
         device: str | torch.device | None = None,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
         self.model, self.tie_key, self.device = as_model(model), tie_key, as_device(device)
-        check_label_affine(label_affine)
-        self.label_affine = label_affine
+        Augmenter(model=self.model, on_failure=on_failure, in_plane=in_plane, label_affine=label_affine)
+        self.on_failure, self.label_affine = on_failure, label_affine
         self.id_key = self.model.id_key if id_key is None else id_key
         self.class_key = self.model.class_key if class_key is None else class_key
 
@@ -62,7 +69,15 @@ class GeodesicAlignd(MapTransform):
         check_usable(self.device)
         image = present[min(present, key=lambda key: key in LABEL_KEYS)]
         scan_id, group = data.get(self.id_key), data.get(self.class_key)
-        location = locate(self.model, image, scan_id=scan_id, group=group, register=True, device=self.device)
+        location = locate(
+            self.model,
+            image,
+            scan_id=scan_id,
+            group=group,
+            register=True,
+            on_failure=self.on_failure,
+            device=self.device,
+        )
         result[self.tie_key] = location.signed_tie().to_tensor()
         for key, given in present.items():
             result[key] = as_output(images.voxels(given), given)

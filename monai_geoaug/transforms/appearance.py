@@ -85,7 +85,7 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         rng, key = self._generator(), self.image_key
         (plan,) = self._planned([data], rng)
         (result,), _ = self._applied([plan])
-        if plan.deformation and plan.location and key in result:
+        if plan.deformation and plan.location and not plan.location.tie.failed and key in result:
             tie, onto = plan.location.tie, plan.warps[key].onto
             sources = np.flatnonzero(self._sources.groups == tie.group)
             if len(sources) and rng.random_sample() < self.appearance_prob:

@@ -17,7 +17,9 @@ from monai_geoaug.geometry.resampling import Warp
 from monai_geoaug.kernels import Padding
 from monai_geoaug.kernels.transfer import as_device, on_device
 from monai_geoaug.metatensor import as_output
+from monai_geoaug.models import RandomGeodesics
 from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.placement.cache import TieCache
 from monai_geoaug.placement.locate import Location
 from monai_geoaug.transforms import records
 from monai_geoaug.transforms.randomness import SeededTransform
@@ -42,6 +44,7 @@ class GeodesicTransform(SeededTransform):
             raise ValueError(f"prob must be from 0 to 1, not {prob}.")
         SeededTransform.__init__(self, prob)
         self.model, self.device = as_model(model), as_device(device)
+        self._cache = None if isinstance(self.model, RandomGeodesics) else TieCache()
         self.augmenter = Augmenter(model=self.model, affine=AffineRanges(*ranges), device=self.device, **options)
 
     def _deformed(self, samples: Sequence[Sample], rng: np.random.RandomState) -> list[Plan]:

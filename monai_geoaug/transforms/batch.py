@@ -41,8 +41,8 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
         for key in IMAGE_KEYS:
             if key not in columns and isinstance(data.get(key), Tensor):
                 columns[key] = metatensor.split(data[key], repr(key))
-        for key in (self.tie_key, self.id_key):
-            if key in data:
+        for key in (self.tie_key, self.id_key, self.model.class_key):
+            if key in data and key not in columns:
                 columns[key] = data[key].as_subclass(Tensor).cpu() if isinstance(data[key], Tensor) else data[key]
         if len({len(column) for column in columns.values()}) > 1:
             sizes = {key: len(column) for key, column in columns.items()}

@@ -13,12 +13,14 @@ from torch import Tensor
 from monai_geoaug.augment.affine_ranges import Range
 from monai_geoaug.augment.augmenter import Sizes
 from monai_geoaug.augment.detail import edge_key
+from monai_geoaug.augment.in_plane import InPlane
 from monai_geoaug.augment.sample import Item, Sample
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.metatensor import prepare_image
 from monai_geoaug.models.loading import ModelLike
+from monai_geoaug.placement.locate import OnFailure
 from monai_geoaug.placement.tie import Tie
 from monai_geoaug.transforms.base import GeodesicTransform, Plan
 from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, interpolations
@@ -42,6 +44,8 @@ class RandGeodesicDeform(GeodesicTransform):
         mode: str | None = None,
         padding_mode: str | float = "border",
         sharpen: bool = False,
+        in_plane: InPlane = "auto",
+        on_failure: OnFailure = "random",
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -49,7 +53,13 @@ class RandGeodesicDeform(GeodesicTransform):
         device: str | torch.device | None = None,
     ) -> None:
         ranges = rotate_range, scale_range, translate_range
-        options = {"t_range": t_range, "num_targets": num_targets, "spatial_size": spatial_size, "sharpen": sharpen}
+        options: dict[str, Any] = {
+            "t_range": t_range,
+            "num_targets": num_targets,
+            "spatial_size": spatial_size,
+            "sharpen": sharpen,
+        }
+        options |= {"in_plane": in_plane, "on_failure": on_failure}
         super().__init__(model, prob, ranges, device, **options)
         self._mode, self._padding = interpolations(["image"], mode, padding_mode)["image"]
 
@@ -62,14 +72,14 @@ class RandGeodesicDeform(GeodesicTransform):
         tie: Tie | Tensor | None = None,
         scan_id: Any = None,
     ) -> Tensor:
-        """Deform a channel-first image. One that was not in the model's fit needs its ``tie=model.tie(img)``."""
+        """Deform a channel-first image. A label that was not in the model's fit needs its image's ``tie``."""
         rng, padding = self._generator(), self._padding if padding_mode is None else images.as_padding(padding_mode)
         items: dict[Hashable, Item] = {
             "image": Item(prepare_image(img, "image"), images.as_mode(mode or self._mode), padding)
         }
         if rng.random_sample() >= self.prob:
             return self._applied([self._skipped(items)])[0][0]["image"]
-        sample = self.augmenter.locate(items, tie=tie, scan_id=scan_id)
+        sample = self.augmenter.locate(items, cache=self._cache, tie=tie, scan_id=scan_id)
         return self._applied(self._deformed([sample], rng))[0][0]["image"]
 
     def inverse(self, data: Tensor) -> Tensor:
@@ -94,6 +104,10 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
             sharp as the scans that a network will be tested on.
         detail: the strength of variation finer than the model's, in which structures swell and shrink. 1 is usual.
             It follows the edges of the first bilinear key, so all that must stay aligned goes through one transform.
+        in_plane: whether each slice stays in its plane, under the affine ranges too. ``"auto"`` is so for slices that
+            are at least three times as thick as their pixels, and for a single slice of a volume.
+        on_failure: what becomes of a scan that does not register. ``"random"`` warns once and gives it
+            ``RandomGeodesics``, and ``"raise"`` raises ``PlacementError``.
         rotate_range: radians about the world's x, y and z axes. An entry ``f`` is uniform in ``(-f, f)``, a pair is
             its own bounds, and a single number is for the first axis alone, as for ``Rand3DElasticd``.
         scale_range: likewise, added to 1: at 0.1 the anatomy grows by a tenth.
@@ -126,6 +140,8 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         padding_mode: Paddings = "border",
         sharpen: bool = False,
         detail: float = 0.0,
+        in_plane: InPlane = "auto",
+        on_failure: OnFailure = "random",
         rotate_range: Range = None,
         scale_range: Range = None,
         translate_range: Range = None,
@@ -138,7 +154,13 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
     ) -> None:
         MapTransform.__init__(self, keys, allow_missing_keys)
         self._interpolations = interpolations(self.keys, mode, padding_mode)
-        options = {"t_range": t_range, "num_targets": num_targets, "spatial_size": spatial_size, "sharpen": sharpen}
+        options: dict[str, Any] = {
+            "t_range": t_range,
+            "num_targets": num_targets,
+            "spatial_size": spatial_size,
+            "sharpen": sharpen,
+        }
+        options |= {"in_plane": in_plane, "on_failure": on_failure}
         ranges = rotate_range, scale_range, translate_range
         GeodesicTransform.__init__(
             self, model, prob, ranges, device, detail=detail, label_affine=label_affine, **options
@@ -154,15 +176,14 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         return {key: Item(prepare_image(data[key], key), *self._interpolations[key]) for key in self.key_iterator(data)}
 
     def _located(self, data: Mapping[Hashable, Any], items: Mapping[Hashable, Item]) -> Sample:
-        spare = next(
-            (
-                prepare_image(data[key], key)
-                for key in IMAGE_KEYS
-                if key not in items and isinstance(data.get(key), Image)
-            ),
-            None,
-        )
-        return self.augmenter.locate(items, tie=data.get(self.tie_key), scan_id=data.get(self.id_key), spare=spare)
+        spares = (key for key in IMAGE_KEYS if key not in items and isinstance(data.get(key), Image))
+        spare = next((prepare_image(data[key], key) for key in spares), None)
+        known = {
+            "tie": data.get(self.tie_key),
+            "scan_id": data.get(self.id_key),
+            "group": data.get(self.model.class_key),
+        }
+        return self.augmenter.locate(items, spare=spare, cache=self._cache, **known)
 
     def _planned(self, rows: Sequence[Mapping[Hashable, Any]], rng: np.random.RandomState) -> list[Plan]:
         """Every dictionary is deformed or skipped by a draw of its own."""
