@@ -45,6 +45,8 @@ def split(batch: Any, name: str) -> list[Tensor]:
 
 
 def _share(value: Any, n: int, count: int) -> Any:
+    if isinstance(value, list) and value and all(isinstance(each, Tensor) and each.shape == (count,) for each in value):
+        return [each[n] for each in value]  # A tuple is collated into one tensor for each of its places.
     listed = isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
     return value[n] if listed and len(value) == count else value
 

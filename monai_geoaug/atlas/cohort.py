@@ -92,7 +92,8 @@ class FittedCohort:
         channels: how many channels the scans had, or None if that varied.
         in_mm: whether any scan had an affine of its own.
         preprocessed: whether the scans went through a transform.
-        given_template: whether the template is the caller's own image, and no mean of the scans.
+        given_template: whether the template is the caller's own image, and no mean of the scans. A file of format
+            version 1 does not say.
     """
 
     options: FitOptions
@@ -105,7 +106,7 @@ class FittedCohort:
     channels: int | None
     in_mm: bool
     preprocessed: bool
-    given_template: bool = False
+    given_template: bool | None = None
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:
@@ -168,6 +169,15 @@ class FittedCohort:
             if score < least or self.fault(group, self.scans.poses[n].numpy(), score)
         ]
 
+    def may_show_one_image(self) -> bool:
+        """Whether a template may be the caller's own image. A mean's mask has shades where some scans had ended."""
+        masks = (atlas.template.mask.values for atlas in self.atlases if atlas.template.mask)
+        return (
+            not all(((mask > 0.01) & (mask < 0.99)).any() for mask in masks)
+            if self.given_template is None
+            else self.given_template
+        )
+
     def without_scans(self) -> FittedCohort:
         """The templates alone."""
         return replace(
@@ -187,7 +197,7 @@ class FittedCohort:
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
         names: tuple[str, ...]
         names = "groups", "identities", "label_identities", "typical_scores", "channels", "in_mm", "preprocessed"
-        names += ("given_template",) * self.given_template
+        names += ("given_template",) * (self.given_template is not None)
         options = {**asdict(self.options), "settings": self.options.settings.config()}
         return State(
             {"options": options, "templates": templates, **{name: getattr(self, name) for name in names}}, tensors

@@ -160,8 +160,12 @@ class CohortFitter:
 
     def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
         if template is None:
-            scans = [downsample_for_template(self.prepared(self.scan(n))) for n in chosen[: _TEMPLATE_SCANS[self.dims]]]
-            return build_atlas(scans, self.options.settings, self.executor)
+            distinct = {}  # A list may repeat a scan to weigh it in training, and the template would then show it.
+            for image in (downsample_for_template(self.prepared(self.scan(n))) for n in chosen):
+                distinct[cache_key(image.image.values)] = image
+                if len(distinct) == _TEMPLATE_SCANS[self.dims]:
+                    break
+            return build_atlas([*distinct.values()] * (1 + (len(distinct) == 1)), self.options.settings, self.executor)
         given: dict[str | None, Any] = (
             {group_name(k): v for k, v in template.items()} if isinstance(template, Mapping) else {None: template}
         )

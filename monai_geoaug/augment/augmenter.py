@@ -17,11 +17,11 @@ from monai_geoaug.augment.detail import with_detail
 from monai_geoaug.augment.in_plane import InPlane, slice_axis
 from monai_geoaug.augment.integration import Draw, FoldCount, Outcome
 from monai_geoaug.augment.path import GeodesicPath
-from monai_geoaug.augment.sample import Item, Sample, as_batch
+from monai_geoaug.augment.sample import LABEL_KEYS, Item, Sample, as_batch
 from monai_geoaug.checks import whole
 from monai_geoaug.geometry import Deformation, Grid, images
 from monai_geoaug.geometry.grid import flat_axis
-from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, kept_metadata
+from monai_geoaug.geometry.provenance import LabelAffine, check_label_affine, companion_grid, kept_metadata
 from monai_geoaug.geometry.resampling import Warp, resample
 from monai_geoaug.io import MAX_VOXELS
 from monai_geoaug.kernels.transfer import on_device
@@ -31,7 +31,7 @@ from monai_geoaug.placement.tie import Tie
 
 type Sizes = Sequence[int] | int | None
 
-_MOST_TARGETS = 100_000
+_MOST_TARGETS, _MOST_T = 100_000, 1000
 
 
 class Prior(Registry, Protocol):
@@ -67,8 +67,10 @@ class Augmenter:
     def __post_init__(self) -> None:
         t_range, count = self.t_range, self.num_targets
         pair = isinstance(t_range, Sequence | np.ndarray) and len(t_range) == 2
-        if t_range is not None and not (pair and all(map(math.isfinite, t_range)) and t_range[0] <= t_range[1]):
-            raise ValueError(f"t_range must be a finite (low, high) pair, such as (0, 1.5), not {t_range!r}.")
+        if t_range is not None and not (pair and all(abs(t) <= _MOST_T for t in t_range) and t_range[0] <= t_range[1]):
+            raise ValueError(
+                f"t_range must be a (low, high) pair within +-{_MOST_T}, such as (0, 1.5), not {t_range!r}."
+            )
         if count is not None:
             whole("num_targets", count, 1, _MOST_TARGETS)
         if not (isinstance(self.detail, numbers.Real) and 0 <= self.detail < math.inf):
@@ -98,8 +100,15 @@ class Augmenter:
         location = locate(
             self.model, image, others=others, cache=cache if scans else None, on_failure=self.on_failure, **how
         )
+        if not scans and location.tie.signature.numel() and location.frame is None and kept_metadata(image):
+            # A label without its image lies on the scan that was tied by the same rule.
+            name, view = images.file_name(image, "The label"), location.tie.view
+            grid = companion_grid(image, None, view, name=name, is_label=True, label_affine=self.label_affine)
+            location = location._replace(grid=grid)
         grids = {
-            key: location.grid_of(item.image, key, is_label=item.is_label, label_affine=self.label_affine)
+            key: location.grid_of(
+                item.image, key, is_label=item.is_label or key in LABEL_KEYS, label_affine=self.label_affine
+            )
             for key, item in items.items()
         }
         return Sample(items, grids, location)

@@ -9,6 +9,8 @@ from monai_geoaug.geometry import Grid, images
 from monai_geoaug.kernels import Mode, Padding
 from monai_geoaug.placement.locate import Location
 
+IMAGE_KEYS, LABEL_KEYS = ("image", "img"), ("label", "seg", "mask")
+
 
 class Item(NamedTuple):
     """One key's image, and how it is read between and beyond its voxels."""

@@ -78,7 +78,7 @@ class Deformation:
         if isinstance(image, MetaTensor) and image.pending_operations:
             raise ValueError("The image has pending lazy operations. Apply them first, with ApplyPending.")
         source = images.source_of(images.voxels(image)[None], images.as_mode(mode), images.as_padding(padding_mode))
-        name, is_label = images.file_name(image, "The image to warp"), source.mode != "bilinear"
+        name, is_label = images.file_name(image, "The image to warp"), source.mode != "bilinear" or bool(label_affine)
         grid = companion_grid(image, None, self.source, name=name, is_label=is_label, label_affine=label_affine)
         onto = grid if self.target is self.source else self.target
         values = images.shaped_like(resample([source], [[Warp(self.pull, grid, onto)]])[0][0], image)

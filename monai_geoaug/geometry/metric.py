@@ -1,4 +1,7 @@
-"""LDDMM metrics, given by the spectrum of their smoothing kernel. Lengths are shares of the anatomy's size."""
+"""LDDMM metrics, given by the spectrum of their smoothing kernel. Lengths are shares of the anatomy's size.
+
+What ANTs calls a metric, the similarity of two images, is in ``registration/similarity.py``.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any

@@ -121,13 +121,19 @@ def companion_grid(
     own = grid_in(image, grid.dims)
     if own.matches(grid):
         return grid
-    if reference is None and getattr(image, "applied_operations", None):
-        return own
     # A caller's own affine counts only beside an image that is itself where its affine says.
     related = reference is None or (isinstance(reference, MetaTensor) and grid_in(reference, grid.dims).matches(grid))
-    if kept_metadata(reference) and own.shape == grid.shape and getattr(image, "applied_operations", None):
-        related = False
-    if isinstance(image, MetaTensor) and believed_grid(image, own.dims, expected=grid if related else None):
+    history = getattr(image, "applied_operations", ())
+    if reference is not None and own.shape == grid.shape and history:
+        # Transforms leave the affine that MONAI invented among the indices of the plain tensor.
+        indices = (own.centre >= 0) & (own.centre <= max(history[0].get("orig_size") or [0]))
+        related &= not (
+            kept_metadata(reference)
+            or (indices.all() and len(history) <= len(getattr(reference, "applied_operations", ())))
+        )
+    if isinstance(image, MetaTensor) and (
+        (reference is None and history) or believed_grid(image, own.dims, expected=grid if related else None)
+    ):
         # The slices of a DICOM series have no order in which a label could have been saved.
         if not is_label or (os.path.isdir(file_name(reference)) and not label_affine):
             label_affine = "image" if is_unplaced(image) else "own"
@@ -149,6 +155,15 @@ def _as_meant(
 ) -> Grid:
     """Headers are compared as they were saved, since a later step may have resampled each image by its own."""
     saved, header = loaded_grid(image), loaded_grid(reference)
+    if reference is None and saved and image.applied_operations and saved.dims == own.dims:
+        # All that is known of the scan is its grid, which may be the one that it was saved with.
+        if saved.shape == grid.shape and not saved.canonical.matches(grid.canonical):
+            header = grid
+        elif own.shape == grid.shape and (
+            label_affine == "image"
+            or (not label_affine and is_unplaced(image) and not saved.aligns_with(grid) and not saved.overlaps(grid))
+        ):
+            return grid
     if saved is None or header is None or saved.dims != own.dims or header.dims != own.dims:
         if len(image.applied_operations) > len(getattr(reference, "applied_operations", ())):
             return own

@@ -15,25 +15,23 @@ from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, file_name, in_dims, voxels
 from monai_geoaug.geometry.probes import Probes
 from monai_geoaug.geometry.provenance import kept_metadata, loaded_grid
-from monai_geoaug.io import fingerprints
+from monai_geoaug.io import files, fingerprints
 from monai_geoaug.io.reading import read_image
 
 _THUMBNAIL_VOXELS = 10_000
 
 
 class Thumbnail(NamedTuple):
-    """A file as ``read_image`` gives it: its grid, some of its voxels, and two fingerprints of them all."""
+    """A file as ``read_image`` gives it: its grid, some of its voxels, and two fingerprints of them all.
+
+    ``frames`` is how many of its channels may each be a scan. Those of a colour picture are one.
+    """
 
     grid: Grid
     probes: Probes
     voxels: str
     content: str
-
-    @property
-    def frames(self) -> int:
-        """How many channels may each be a scan. Those of a colour picture are one."""
-        count = len(self.probes.values)
-        return 1 if self.grid.dims == 2 and count in (3, 4) else count
+    frames: int
 
 
 def thumbnail(path: str) -> Thumbnail | None:
@@ -50,7 +48,8 @@ def _thumbnail(path: str, fingerprint: str) -> Thumbnail | None:
     except ValueError:
         return None
     probes = Probes.of(in_dims(voxels(image), grid), grid, _THUMBNAIL_VOXELS)
-    return Thumbnail(grid, probes, fingerprints.of_voxels(image), next(contents(image)))
+    is_colour = grid.dims == 2 and len(image) in (3, 4) and files.suffix(path) not in (*files.NIFTI, ".nrrd")
+    return Thumbnail(grid, probes, fingerprints.of_voxels(image), next(contents(image)), 1 if is_colour else len(image))
 
 
 def contents(image: Image) -> Iterator[str]:
@@ -101,7 +100,7 @@ def fingerprints_of(image: Image) -> Iterator[str]:
         yield _by_content(image, small)
 
 
-def _of_file(path: str, image: Image) -> list[str]:
+def fingerprints_from_file(path: str, image: Image) -> list[str]:
     """The fingerprints that an image has from its file, which stands for it only if it holds no other frames."""
     file, small = fingerprints.of_path(path), thumbnail(path)
     if file is None or small is None:
@@ -114,10 +113,9 @@ def _of_file(path: str, image: Image) -> list[str]:
     return [*whole, _by_content(image, small)]
 
 
-def lasting_fingerprint(image: Image, dims: int | None) -> str:
-    """The one that outlasts most transforms. For a 2D model, each slice of a volume is a scan of its own."""
-    names = [] if dims == 2 and _is_slice(image) else _of_file(file_name(image), image)
-    return names[0] if names else fingerprints.of_voxels(image if isinstance(image, np.ndarray) else image.cpu())
+def origin_of(file: str) -> str:
+    """What a fit records of any file that a part of a scan came from. It is for leak checks, and gives no tie."""
+    return fingerprints.salted(file, "origin")
 
 
 def recorded_fingerprints(given: Image | None, path: str, image: Image) -> list[str]:
@@ -127,7 +125,9 @@ def recorded_fingerprints(given: Image | None, path: str, image: Image) -> list[
     last fingerprint is that of ``contents``.
     """
     names = [fingerprints.of_voxels(each) for each in (given, image) if each is not None]
-    names += [] if _is_slice(image) else _of_file(path, image)
-    small = thumbnail(path)
+    names += [] if _is_slice(image) else fingerprints_from_file(path, image)
+    file, small = fingerprints.of_path(path), thumbnail(path)
+    names += [origin_of(file)] if file else []
+    names += [small.content] if small else []
     content = small.content if small and given is None else next(contents(image if given is None else given))
     return [*dict.fromkeys(names), content]

@@ -42,6 +42,7 @@ class Model(ABC):
     dims: int | None = None
     id_key: str | None = None
     class_key: str | None = None
+    template_grid: Grid | None = None
     preprocessed: bool = False
     """Whether the fit's scans went through a transform."""
 

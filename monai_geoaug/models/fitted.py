@@ -25,8 +25,8 @@ from monai_geoaug.geometry.probes import Probes
 from monai_geoaug.geometry.provenance import PlacementError, grid_in
 from monai_geoaug.io import Cohort, Scan, group_name
 from monai_geoaug.io.listing.splits import Fold
-from monai_geoaug.models import RandomGeodesics
 from monai_geoaug.models.base import Model
+from monai_geoaug.models.random import RandomGeodesics
 from monai_geoaug.placement import readers, signature
 from monai_geoaug.placement.locate import reported
 from monai_geoaug.placement.tie import NOTHING, Tie, pose_log
@@ -53,6 +53,7 @@ class FittedModel(Model):
     def __init__(self, fitted: FittedCohort, transform: Any = None) -> None:
         self.fitted, self._transform = fitted, transform
         self.id_key, self.class_key = fitted.options.id_key, fitted.options.class_key
+        self.template_grid = fitted.atlases[0].template.grid
         self.dims, self.preprocessed = fitted.atlases[0].space.lattice.dims, fitted.preprocessed
 
     @abstractmethod

@@ -67,10 +67,10 @@ class ShapeStatistics(FittedModel):
         if not isinstance(fitted, FittedModel) or isinstance(fitted, ShapeStatistics):
             raise ValueError(f"{fitted!r} holds no scans to summarise. Pass a GeodesicSubspace or an MGAug model.")
         fit = fitted.fitted
-        if fit.given_template and not public_template:
+        if fit.may_show_one_image() and not public_template:
             raise ValueError(
-                "The model's template is the image that its fit was given, which the statistics would share. Fit "
-                "without template=, or pass public_template=True if that image is a public atlas."
+                "The model's template may be an image that its fit was given, which the statistics would share. Fit "
+                "again without template=, or pass public_template=True if that image is a public atlas."
             )
         rows = fit.targets[0]
         distinct = len({fit.identities[row][-1] for row in rows if fit.identities[row]})

@@ -1,5 +1,6 @@
 """Geodesic subspaces: convex combinations of the momenta that link real scans (Shen et al., section 3)."""
 
+import io
 import os
 import pickle
 from collections.abc import Collection
@@ -158,12 +159,13 @@ class GeodesicSubspace(FittedModel):
     def __reduce__(self) -> tuple[Any, ...]:
         # A user's preprocessing may not pickle. Workers need the references only to tie unseen scans.
         try:
-            return *super().__reduce__(), pickle.dumps(self._references)
+            torch.save(self._references, stream := io.BytesIO())
+            return *super().__reduce__(), stream.getvalue()
         except pickle.PicklingError, AttributeError, TypeError:
             return super().__reduce__()
 
     def __setstate__(self, references: bytes) -> None:
-        self._references = pickle.loads(references)
+        self._references = torch.load(io.BytesIO(references), weights_only=False)
 
     def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:
         """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre."""

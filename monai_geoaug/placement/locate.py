@@ -17,14 +17,15 @@ from monai_geoaug.geometry.provenance import (
     believed_grid,
     companion_grid,
     grid_in,
+    kept_metadata,
     with_trusted_affine,
 )
 from monai_geoaug.io.files import paths_in
 from monai_geoaug.io.fingerprints import salted
-from monai_geoaug.io.identity import file_fingerprints, lasting_fingerprint
+from monai_geoaug.io.identity import file_fingerprints
 from monai_geoaug.placement import signature
 from monai_geoaug.placement.cache import TieCache
-from monai_geoaug.placement.sources import sources_of
+from monai_geoaug.placement.sources import scan_source
 from monai_geoaug.placement.tie import Tie
 
 type OnFailure = Literal["random", "raise"]
@@ -44,6 +45,8 @@ class Registry(Protocol):
     def fingerprint(self) -> str: ...
     @property
     def preprocessed(self) -> bool: ...
+    @property
+    def template_grid(self) -> Grid | None: ...
     @property
     def warned(self) -> set[str]: ...
     def fault(self, tie: Tie) -> str: ...
@@ -70,6 +73,11 @@ class Location(NamedTuple):
             return self.grid
         grid = self.grid if self.frame is None else self.grid.transformed(np.linalg.inv(self.frame))
         name = f"{key!r} ({file_name(image, 'in memory')})"
+        if self.tie.keys_apart and not kept_metadata(image):
+            raise PlacementError(
+                f"{name} has lost its metadata, and when the scan was tied its keys lay on different grids. Resample "
+                "them to one with ResampleToMatchd, ahead of GeodesicAlignd."
+            )
         own = companion_grid(image, self.image, grid, name=name, is_label=is_label, label_affine=label_affine)
         return self.grid if own is grid else own if self.frame is None else own.transformed(self.frame)
 
@@ -124,8 +132,7 @@ def locate(
             found = cache.once(salted(str(found.index), "failed"), report) if cache else report()
     elif register or cache:
         how = {"group": None if blind else group, "device": device}
-        make = functools.partial(_registered, model, image, on_failure, from_file=cache is not None, **how)
-        found = cache.once(lasting_fingerprint(image, model.dims), make) if cache else make()
+        found = _registered(model, image, cache, on_failure, **how)
     else:
         grid_in(image, model.dims)
         raise UnknownScanError(
@@ -147,16 +154,16 @@ def _known(model: Registry, images: Sequence[Image], scan_id: Any, *, sure: bool
     return next(((image, tie) for image in images if (tie := model.look_up(image, scan_id, sure=sure))), None)
 
 
-def _registered(model: Registry, image: Image, on_failure: OnFailure, *, from_file: bool, **how: Any) -> Tie:
-    """The first believed tie among the scan's sources, or else the first."""
-    sources, whole = sources_of(image, model.dims, preprocessed=model.preprocessed) if from_file else ([image], None)
-    ties = []
-    for source in sources:
-        ties.append(model.register(source, **how))
-        if not ties[-1].failed:
-            break
-    tie = min(ties, key=lambda each: each.failed)
-    return reported(model, image, tie if whole is None else replace(tie, view=whole), on_failure)
+def _registered(model: Registry, image: Image, cache: TieCache | None, on_failure: OnFailure, **how: Any) -> Tie:
+    if cache is None or model.template_grid is None:
+        return reported(model, image, model.register(image, **how), on_failure)
+    source = scan_source(image, model.template_grid, preprocessed=model.preprocessed)
+
+    def make() -> Tie:
+        tie = model.register(source.image(), **how)
+        return reported(model, image, replace(tie, view=source.grid or tie.view), on_failure)
+
+    return cache.once(source.fingerprint, make)
 
 
 def reported(model: Registry, image: Any, tie: Tie, on_failure: OnFailure) -> Tie:

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, file_name
 from monai_geoaug.geometry.probes import Probes
-from monai_geoaug.geometry.provenance import loaded_grid
+from monai_geoaug.geometry.provenance import PlacementError, loaded_grid
 from monai_geoaug.io.identity import thumbnail
 
 _LEAD, _CLEAR = 0.15, 0.5  # Correlations: by how much a reading must beat the others, and what it must reach.
@@ -40,8 +40,12 @@ def reader_frame(image: Image, grid: Grid, fitted: Grid | None, template: Probes
     loaded = loaded_grid(image)
     if loaded is None or loaded.dims != grid.dims or not isinstance(image, MetaTensor):
         return None
+    first = image.applied_operations[0].get("orig_size", ()) if image.applied_operations else image.shape[1:]
+    if 1 in (saved := np.asarray(image.meta["spatial_shape"]).tolist()) and list(first) == saved[::-1] != saved:
+        raise PlacementError(
+            f"The reader has reversed the axes of the slice {file_name(image)}. Turn off reverse_indexing."
+        )
     if fitted is None or np.allclose(np.sort(loaded.corners, 0), np.sort(fitted.corners, 0), atol=1e-2):
-        first = image.applied_operations[0].get("orig_size", ()) if image.applied_operations else image.shape[1:]
         if fitted and tuple(first) == fitted.shape != fitted.shape[::-1]:
             return None
         as_it_is, reversed_ = template.likeness(image, grid, _frames(loaded, loaded)[::2])[:, 0]

@@ -35,6 +35,7 @@ class Tie:
         score: how well the template fits it, at most one.
         labelled: whether its labels or its class went into this tie.
         failed: whether the registration is not believed, so that the scan gets random geodesics.
+        keys_apart: whether another key had the scan's shape but lay elsewhere, which lost metadata would hide.
         momenta: (n, dims, *band): the scan's own from the template, or one to each of its partners.
         partners: (n, dims, dims): the logarithm of each partner's pose; NaN where there is no partner.
         maps: (2, dims, *lattice): the scan's forward map, and what a round trip through it misses by.
@@ -49,6 +50,7 @@ class Tie:
     score: float = 1.0
     labelled: bool = False
     failed: bool = False
+    keys_apart: bool = False
     momenta: Tensor = NOTHING
     partners: Tensor = NOTHING
     maps: Tensor = NOTHING
@@ -58,7 +60,13 @@ class Tie:
         arrays = self.view.shape, self.view.voxel_to_world[:-1], self.pose[:-1]
         parts = [*(torch.tensor(array) for array in arrays), self.signature, self.momenta, self.partners, self.maps]
         name = [int(self.model[at : at + 4], 16) for at in range(0, 16, 4)]
-        header = [*name, self.group, *divmod(self.index, 1 << 16), self.score, self.labelled + 2 * self.failed]
+        header = [
+            *name,
+            self.group,
+            *divmod(self.index, 1 << 16),
+            self.score,
+            self.labelled + 2 * self.failed + 4 * self.keys_apart,
+        ]
         for part in parts:
             header += [part.ndim, *part.shape, *(0,) * (_MOST_AXES - part.ndim)]
         return torch.cat([part.flatten().float() for part in (torch.tensor(header), *parts)])
@@ -125,8 +133,7 @@ def _unpacked(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
         "group": int(header[4]),
         "index": (int(header[5]) << 16) + int(header[6]),
         "score": header[7],
-        "labelled": header[8] % 2 == 1,
-        "failed": header[8] >= 2,
+        **{name: bool(int(header[8]) >> n & 1) for n, name in enumerate(("labelled", "failed", "keys_apart"))},
     }, {}
 
 

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from monai_geoaug.atlas.fitting import cohort_of
 from monai_geoaug.checks import whole
+from monai_geoaug.geometry.provenance import LabelAffine
 from monai_geoaug.io.listing.splits import Fold
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.models.mgaug.model import MGAug
@@ -45,6 +46,7 @@ def train_jointly(
     settings: JointSettings | None = None,
     fold: Fold = None,
     transform: Any = None,
+    label_affine: LabelAffine = None,
     class_key: str | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -64,6 +66,7 @@ def train_jointly(
         settings: the turns, the task's weight and the augmentation.
         fold: the fold of ``data`` to hold out, as for ``fit``.
         transform: deterministic preprocessing, which leaves images as the network takes them, all of one shape.
+        label_affine: as for ``fit``.
         class_key: where a sample has the index of its class, if the model was not fitted with one.
         seed: of the batches and the draws.
         progress: show a progress bar.
@@ -77,7 +80,11 @@ def train_jointly(
         raise ValueError(f"task must be one of {sorted(LOSSES)}, not {task!r}.")
     steps, settings, criterion = whole("steps", steps, 1, MOST_STEPS), settings or JointSettings(), loss or LOSSES[task]
     cohort = cohort_of(
-        data, replace(model.fitted.options, class_key=class_key or model.class_key), transform, fold=fold
+        data,
+        replace(model.fitted.options, class_key=class_key or model.class_key),
+        transform,
+        fold=fold,
+        label_affine=label_affine,
     )
     with registering():
         likelihoods = [Likelihood(atlas) for atlas in model.fitted.atlases]

@@ -1,6 +1,7 @@
 """Tie each scan to a model once, where MONAI caches the result."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from monai.transforms import MapTransform
 
 from monai_geoaug.augment.augmenter import Augmenter
 from monai_geoaug.augment.in_plane import InPlane
+from monai_geoaug.augment.sample import LABEL_KEYS
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.provenance import TRUSTED, LabelAffine, grid_in
 from monai_geoaug.kernels.transfer import as_device, check_usable
 from monai_geoaug.metatensor import as_output, prepare_image
 from monai_geoaug.models.loading import ModelLike, as_model
 from monai_geoaug.placement.locate import OnFailure, locate
-from monai_geoaug.transforms.keys import LABEL_KEYS, TIE_KEY
+from monai_geoaug.transforms.keys import TIE_KEY
 
 
 class GeodesicAlignd(MapTransform):
@@ -78,12 +80,14 @@ class GeodesicAlignd(MapTransform):
             on_failure=self.on_failure,
             device=self.device,
         )
-        result[self.tie_key] = location.signed_tie().to_tensor()
+        apart = False
         for key, given in present.items():
             result[key] = as_output(images.voxels(given), given)
             grid = location.grid_of(given, key, is_label=key in LABEL_KEYS, label_affine=self.label_affine)
             if isinstance(result[key], MetaTensor) and grid_in(given, grid.dims).matches(grid):
                 result[key].meta[TRUSTED] = True
+            apart |= grid.shape == location.grid.shape and not grid.matches(location.grid)
+        result[self.tie_key] = replace(location.signed_tie(), keys_apart=apart).to_tensor()
         return result
 
 

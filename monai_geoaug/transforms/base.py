@@ -17,8 +17,8 @@ from monai_geoaug.geometry.resampling import Warp
 from monai_geoaug.kernels import Padding
 from monai_geoaug.kernels.transfer import as_device, on_device
 from monai_geoaug.metatensor import as_output
-from monai_geoaug.models import RandomGeodesics
 from monai_geoaug.models.loading import ModelLike, as_model
+from monai_geoaug.models.random import RandomGeodesics
 from monai_geoaug.placement.cache import TieCache
 from monai_geoaug.placement.locate import Location
 from monai_geoaug.transforms import records

@@ -7,11 +7,10 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_geoaug import metatensor
-from monai_geoaug.augment.sample import Item
+from monai_geoaug.augment.sample import IMAGE_KEYS, Item
 from monai_geoaug.geometry import images
 from monai_geoaug.transforms import records
 from monai_geoaug.transforms.deform import RandGeodesicDeformd
-from monai_geoaug.transforms.keys import IMAGE_KEYS
 
 
 class RandGeodesicBatchd(RandGeodesicDeformd):

@@ -1,6 +1,7 @@
 """Deformed patches, cut straight from the whole volume."""
 
 import math
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -73,7 +74,8 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         **options: Any,
     ) -> None:
         super().__init__(keys, model, prob, spatial_size=spatial_size, **options)
-        if min(pos, neg) < 0 or pos + neg == 0 or not 1 <= num_samples <= _MOST_PATCHES:
+        odds = min(pos, neg) >= 0 and 0 < pos + neg < math.inf
+        if not (odds and isinstance(num_samples, numbers.Integral) and 1 <= num_samples <= _MOST_PATCHES):
             raise ValueError(
                 f"pos and neg must be odds, and num_samples from 1 to {_MOST_PATCHES}, "
                 f"not {pos}, {neg} and {num_samples}."
@@ -106,16 +108,15 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         return 0.0
 
     def _patch(self, sample: Sample, deformation: Deformation, voxel: np.ndarray, chosen_on: Grid) -> Plan:
-        """The patch around where a voxel goes: inside the volume if it fits, unless the voxel itself has left that."""
+        """The patch around where a voxel goes: moved inwards as far as it takes to lie inside the volume."""
         grid = sample.location.grid
         size = np.array(self.augmenter.output_shape(grid))
         spare = np.array(grid.shape) - size
         low, high = (size // 2 + np.where(spare < 0, spare // 2, end) for end in (0, spare))
         voxel = transform_points(grid.world_to_voxel @ chosen_on.voxel_to_world, voxel)
         push = deformation.voxel_map(grid, grid).inverse()
-        points = torch.tensor(np.stack([voxel, voxel.clip(low, high)], 1), dtype=torch.float32)
-        voxel, middle = kernels.map_points(push, points).double().numpy().T
-        middle = middle.clip(low, high).clip(voxel - (size - 1) // 2, voxel + size // 2)
+        start = torch.tensor(voxel.clip(low, high)[:, None], dtype=torch.float32)
+        middle = kernels.map_points(push, start)[:, 0].double().numpy().clip(low, high)
         warps = {}
         for key, own in sample.grids.items():
             shape, centre = (

@@ -14,7 +14,7 @@ from monai_geoaug.augment.affine_ranges import Range
 from monai_geoaug.augment.augmenter import Sizes
 from monai_geoaug.augment.detail import edge_key
 from monai_geoaug.augment.in_plane import InPlane
-from monai_geoaug.augment.sample import Item, Sample
+from monai_geoaug.augment.sample import IMAGE_KEYS, Item, Sample
 from monai_geoaug.geometry import images
 from monai_geoaug.geometry.images import Image
 from monai_geoaug.geometry.provenance import LabelAffine
@@ -23,7 +23,7 @@ from monai_geoaug.models.loading import ModelLike
 from monai_geoaug.placement.locate import OnFailure
 from monai_geoaug.placement.tie import Tie
 from monai_geoaug.transforms.base import GeodesicTransform, Plan
-from monai_geoaug.transforms.keys import IMAGE_KEYS, TIE_KEY, Modes, Paddings, interpolations
+from monai_geoaug.transforms.keys import TIE_KEY, Modes, Paddings, interpolations
 
 
 class RandGeodesicDeform(GeodesicTransform):
@@ -50,6 +50,7 @@ class RandGeodesicDeform(GeodesicTransform):
         scale_range: Range = None,
         translate_range: Range = None,
         spatial_size: Sizes = None,
+        label_affine: LabelAffine = None,
         device: str | torch.device | None = None,
     ) -> None:
         ranges = rotate_range, scale_range, translate_range
@@ -60,7 +61,7 @@ class RandGeodesicDeform(GeodesicTransform):
             "sharpen": sharpen,
         }
         options |= {"in_plane": in_plane, "on_failure": on_failure}
-        super().__init__(model, prob, ranges, device, **options)
+        super().__init__(model, prob, ranges, device, label_affine=label_affine, **options)
         self._mode, self._padding = interpolations(["image"], mode, padding_mode)["image"]
 
     def __call__(

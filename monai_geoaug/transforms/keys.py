@@ -5,11 +5,11 @@ from typing import Any
 
 from monai.utils import issequenceiterable
 
+from monai_geoaug.augment.sample import IMAGE_KEYS, LABEL_KEYS
 from monai_geoaug.geometry import images
 from monai_geoaug.kernels import Mode, Padding
 
 TIE_KEY = "geodesic_tie"
-IMAGE_KEYS, LABEL_KEYS = ("image", "img"), ("label", "seg", "mask")
 
 type Modes = str | Sequence[str | None] | Mapping[Hashable, str] | None
 type Paddings = str | float | Sequence[str | float] | Mapping[Hashable, str | float]
