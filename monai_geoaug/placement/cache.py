@@ -6,6 +6,7 @@ import struct
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import context, reduction
 from typing import IO, Any
@@ -21,19 +22,15 @@ _SHARED = sys.platform != "win32"
 
 
 class TieCache:
-    """Packed ties by fingerprint, in one growing file that has no name, and so is gone when the run ends.
+    """Packed ties by fingerprint, in one growing temporary file that has no name, and so is gone when the run ends.
 
     Workers inherit the file or are sent its descriptor. On Windows each process has its own.
     """
 
     def __init__(self, descriptor: Any = None) -> None:
-        self._file: IO[bytes]
-        if descriptor is not None:
-            self._file = open(descriptor.detach(), "r+b", buffering=0)  # noqa: SIM115
-        elif sys.platform == "linux":
-            self._file = open(os.memfd_create("monai_geoaug"), "r+b", buffering=0)  # noqa: SIM115
-        else:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        file = tempfile.TemporaryFile(buffering=0) if descriptor is None else open(descriptor.detach(), "r+b", 0)  # noqa: SIM115
+        self._file: IO[bytes] = file
+        weakref.finalize(self, file.close)
         self._places: dict[str, tuple[int, int]] = {}
         self._indexed = 0
         self._locks: dict[tuple[int, int], threading.Lock] = {}
@@ -74,13 +71,13 @@ class TieCache:
             if (tie := self.find([fingerprint])) is not None:
                 return tie
             packed = make().to_tensor()
+            record, written = _HEADER.pack(fingerprint.encode(), packed.nbytes) + packed.numpy().tobytes(), 0
             with self._locked(0):
-                if self._file.seek(0, os.SEEK_END) < _MOST_BYTES:
-                    self._file.write(_HEADER.pack(fingerprint.encode(), packed.nbytes) + packed.numpy().tobytes())
+                if (end := self._file.seek(0, os.SEEK_END)) < _MOST_BYTES:
+                    with contextlib.suppress(OSError):  # A full disk only costs another registration.
+                        written = self._file.write(record)
+                    self._file.truncate(end + written * (written == len(record)))
             return Tie.from_tensor(packed)
-
-    def __del__(self) -> None:
-        self._file.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TieCache:
         return self

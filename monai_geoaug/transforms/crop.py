@@ -1,7 +1,6 @@
 """Deformed patches, cut straight from the whole volume."""
 
 import math
-import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -75,7 +74,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
     ) -> None:
         super().__init__(keys, model, prob, spatial_size=spatial_size, **options)
         odds = min(pos, neg) >= 0 and 0 < pos + neg < math.inf
-        if not (odds and isinstance(num_samples, numbers.Integral) and 1 <= num_samples <= _MOST_PATCHES):
+        if not (odds and num_samples in range(1, _MOST_PATCHES + 1)):
             raise ValueError(
                 f"pos and neg must be odds, and num_samples from 1 to {_MOST_PATCHES}, "
                 f"not {pos}, {neg} and {num_samples}."
@@ -83,7 +82,7 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         if (fg_indices_key is None) != (bg_indices_key is None):
             raise ValueError("Give fg_indices_key and bg_indices_key together.")
         self.label_key, self.image_key, self.image_threshold = label_key, image_key, image_threshold
-        self.pos_ratio, self.num_samples = pos / (pos + neg), num_samples
+        self.pos_ratio, self.num_samples = pos / (pos + neg), int(num_samples)
         self.index_keys = fg_indices_key, bg_indices_key
 
     def __call__(self, data: Mapping[Hashable, Any]) -> list[dict[Hashable, Any]]:

@@ -129,3 +129,23 @@ def test_register_gives_the_fixed_grid_when_two_scans_share_a_header(scan):
     moved = register(scan["image"], scan["image"])(Flip(0)(scan["label"]), "label")
     assert torch.allclose(moved.affine, scan["image"].affine)
     assert (moved == scan["label"]).float().mean() > 0.99
+
+
+def test_a_label_s_history_or_mode_or_solitude_hides_no_header(model, damaged, bare, load, scan):
+    deformation = model.sample(scan["image"], np.random.RandomState(0), t_range=(1, 1))
+    expected, oriented = deformation(scan["label"], "label"), Orientationd(KEYS, "RAS", labels=None)
+    assert torch.equal(deformation(oriented(load(bare))["label"], "label"), expected)
+    alone = RandGeodesicDeformd("label", model, 1, t_range=(1, 1))
+    tie = {"geodesic_tie": model.tie(scan["image"]).to_tensor()}
+    for call in (
+        lambda: alone({"label": load(damaged)["label"], **tie}),
+        lambda: RandGeodesicDeformd(KEYS, model, 1, mode="bilinear")(load(damaged)),
+    ):
+        with pytest.raises(PlacementError, match="another header"):
+            call()
+
+
+def test_keys_that_lay_apart_are_not_put_together_once_their_metadata_is_gone(model, damaged, load):
+    aligned = GeodesicAlignd(KEYS, model, label_affine="own")(load(damaged))
+    with pytest.raises(PlacementError, match="different grids"):
+        RandGeodesicDeformd(KEYS, model, 1)({**aligned, **{key: aligned[key].as_tensor() for key in KEYS}})

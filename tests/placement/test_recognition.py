@@ -1,5 +1,7 @@
 """A scan is taken for itself and for no other, however it is read and stored."""
 
+from dataclasses import replace
+
 import nibabel
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from monai import transforms as mt
 from monai.data import MetaTensor
 from PIL import Image
 
-from monai_geoaug import GeodesicAlignd, GeodesicSubspace, PlacementError, ShapeStatistics, Tie
+from monai_geoaug import GeodesicAlignd, GeodesicSubspace, ShapeStatistics, Tie, load_model
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.placement import signature
 from tests.transforms.helpers import deform, values
@@ -76,30 +78,38 @@ def test_a_volume_that_is_read_in_c_order_gets_the_same_deformation(files, model
 @pytest.mark.parametrize("axis", [2, 3], ids=["slices", "frames"])
 def test_each_frame_of_a_file_is_a_scan_of_its_own(tmp_path, axis):
     frames = np.stack([picture(seed) for seed in range(4)], -1)
-    nibabel.save(
-        nibabel.Nifti1Image(frames if axis == 2 else frames[:, :, None], np.diag([2.0, 2, 2, 1])), tmp_path / "a.nii"
-    )
-    whole = loaded(tmp_path / "a.nii")
-    whole = whole if axis == 2 else torch.cat([whole, whole[:1] * 0.5]).copy_meta_from(whole)
-    if axis == 3:  # Four channels of a plane would be a colour picture.
-        nibabel.save(
-            nibabel.Nifti1Image(values(whole).movedim(0, -1).numpy(), whole.affine.numpy()), tmp_path / "a.nii"
-        )
-        whole = loaded(tmp_path / "a.nii")
-    parts = [whole[..., n] if axis == 2 else whole[n : n + 1] for n in range(4)]
+    image = nibabel.Nifti1Image(frames if axis == 2 else frames[:, :, None], np.diag([2.0, 2, 2, 1]))
+    nibabel.save(image, path := tmp_path / "a.nii")
+    parts = [loaded(path)[..., n] if axis == 2 else loaded(path)[n : n + 1] for n in range(4)]
     model = fit(parts[:3])
     assert [model.look_up(part).index for part in parts[:3]] == [0, 1, 2]
     assert model.look_up(parts[3]) is None
+    assert all(model.contains([path, parts[3]]))
     if axis == 3:
         assert model.look_up(mt.AdjustContrast(1.3)(parts[1])).index == 1
+
+
+def test_another_crop_of_a_fitted_file_is_another_scan(tmp_path):
+    for n in range(3):
+        both = np.concatenate([picture(n), picture(n + 3)])
+        nibabel.save(nibabel.Nifti1Image(both, np.diag([2.0, 2, 2, 1])), tmp_path / f"{n}.nii")
+    left, right = (mt.SpatialCrop(roi_start=(at, 0), roi_end=(at + SIDE, SIDE)) for at in (0, SIDE))
+    model = fit(sorted(tmp_path.iterdir()), transform=left)
+    assert model.look_up(mt.ScaleIntensity()(left(loaded(tmp_path / "0.nii")))).index == 0
+    assert model.look_up(right(loaded(tmp_path / "0.nii"))) is None
+
+
+def test_a_repeated_scan_counts_once_in_the_template():
+    images = [phantom(seed, (SIDE, SIDE))["image"] for seed in range(4)]
+    once, repeated = fit(images).template, fit(images + images[:1] * 12).template
+    assert np.corrcoef(mt.ResampleToMatch()(repeated, once).flatten(), once.flatten())[0, 1] > 0.97
 
 
 def test_an_id_that_is_used_again_lends_no_tie():
     scans = [{"image": phantom(seed, (SIDE, SIDE))["image"], "id": seed} for seed in range(6)]
     model = fit(scans[:4], id_key="id")
     for stranger in scans[4:]:
-        with pytest.raises(PlacementError, match="id 0"):
-            deformed(stranger["image"], model, id=0)
+        assert torch.equal(deformed(stranger["image"], model, id=0), deformed(stranger["image"], model))
         image = MetaTensor(values(stranger["image"]), scans[0]["image"].affine)
         assert Tie.from_tensor(GeodesicAlignd("image", model)({"image": image, "id": 0})["geodesic_tie"]).index == -1
         assert not model.contains({**stranger, "id": 0})
@@ -124,6 +134,9 @@ def test_statistics_hold_no_one_scan(tmp_path):
     fit(images, template=images[0]).save(path := tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="public_template"):
         ShapeStatistics.of(path)
+    unknown = GeodesicSubspace(replace(load_model(path).fitted, given_template=None))
+    with pytest.raises(ValueError, match="public_template"):
+        ShapeStatistics.of(unknown)
     assert ShapeStatistics.of(str(path), public_template=True).cohort_size >= 10
     with pytest.raises(ValueError, match="at least 10 scans, not 1 with 2"):
         ShapeStatistics.of(fit(images[:2] * 6))
