@@ -45,6 +45,11 @@ class Deformation:
         pull: sends a world position in the output to the position in the input that it shows.
         source: the grid of the scan that it was made for.
         target: the grid of that scan's output. Where it is ``source`` itself, every image keeps its own grid.
+
+    Example::
+
+        deformation = model.sample(image, np.random.RandomState(0))
+        warped, label = deformation(image), deformation(label, mode="label")
     """
 
     pull: LatticeMap
@@ -73,6 +78,16 @@ class Deformation:
             padding_mode: ``"border"``, ``"reflection"``, ``"zeros"`` or a fill value.
             label_affine: for a label with the scan's shape and another header: ``"image"`` if it lies on the scan
                 voxel for voxel, or ``"own"`` if its header is right.
+
+        Returns:
+            The warped image: on its own grid, or for a registration on the fixed scan's.
+
+        Raises:
+            PlacementError: the image does not overlap the scan, or it is unclear where it lies.
+
+        Example::
+
+            dose = deformation(dose, padding_mode="zeros")
         """
         check_label_affine(label_affine)
         if isinstance(image, MetaTensor) and image.pending_operations:
@@ -102,7 +117,15 @@ class Deformation:
         return Deformation(self.pull.between(frame, back), *[self.source.transformed(back)] * 2)
 
     def inverse(self) -> Deformation:
-        """The deformation that undoes this one. It is solved point by point against this one, when it is used."""
+        """The deformation that undoes this one. It is solved point by point against this one, when it is used.
+
+        Returns:
+            A ``Deformation`` that returns a point to within 0.02 voxel on average.
+
+        Example::
+
+            restored = deformation.inverse()(prediction, mode="label")
+        """
         return Deformation(self.pull.inverse(), self.target, self.source)
 
     def onto(self, grid: Grid) -> Deformation:
@@ -110,7 +133,21 @@ class Deformation:
         return replace(self, target=grid)
 
     def map_points(self, points: Any) -> Any:
-        """Move (N, dims) points in RAS mm with the anatomy. A tensor gives a tensor, anything else an array."""
+        """Move points with the anatomy.
+
+        Args:
+            points: (N, dims) positions in the input, in RAS mm.
+
+        Returns:
+            Their positions in the output. A tensor gives a tensor, and anything else an array.
+
+        Raises:
+            ValueError: the points have another shape.
+
+        Example::
+
+            moved = deformation.map_points([[10.0, -4.0, 2.5]])
+        """
         given = images.voxels(points if isinstance(points, Tensor) else np.asarray(points))
         if given.ndim != 2 or given.shape[1] != self.source.dims:
             raise ValueError(f"Expected points of shape (N, {self.source.dims}), not {tuple(given.shape)}.")
@@ -122,7 +159,15 @@ class Deformation:
         return result if isinstance(points, Tensor) else result.numpy()
 
     def jacobian_determinant(self) -> Tensor:
-        """The volume of input shown per volume of output, at each output voxel: below one where anatomy grew."""
+        """The volume of input shown per volume of output, at each output voxel: below one where anatomy grew.
+
+        Returns:
+            (*shape) positive ratios, on the output's grid.
+
+        Example::
+
+            assert deformation.jacobian_determinant().min() > 0
+        """
         before, displacement, after, inverted = self.pull
         cells = np.eye(len(before))
         to_lattice = before @ self.target.voxel_to_world
@@ -135,13 +180,29 @@ class Deformation:
         return (1 / determinant if inverted else determinant) * float(np.linalg.det(after @ before))
 
     def displacement(self) -> Tensor:
-        """From each output voxel to the input position that it shows: (dims, *shape), in RAS mm."""
+        """The vector from each output voxel to the input position that it shows.
+
+        Returns:
+            (dims, *shape), in RAS mm.
+
+        Example::
+
+            largest_mm = deformation.displacement().norm(dim=0).max()
+        """
         to_world, shape = self.target.voxel_to_world, self.target.shape
         shown = kernels.map_grid(self.pull.between(to_world, np.eye(len(to_world))), shape)
         return shown - kernels.transform(to_world, kernels.indices(shape, shown))
 
     def to_sitk(self) -> SimpleITK.DisplacementFieldTransform:
-        """The transform for ``sitk.Resample``: LPS, from output to input, defined over the output grid."""
+        """The transform for ``sitk.Resample``: LPS, from output to input, defined over the output grid.
+
+        Returns:
+            A ``SimpleITK.DisplacementFieldTransform``, in mm.
+
+        Example::
+
+            warped = sitk.Resample(moving, fixed, deformation.to_sitk())
+        """
         flip = RAS_TO_LPS[: self.target.dims, : self.target.dims]
         field = SimpleITK.GetImageFromArray(self.displacement().cpu().double().numpy().T @ flip, isVector=True)
         to_lps = flip @ self.target.voxel_to_world[:-1]

@@ -11,7 +11,19 @@ import numpy as np
 
 @dataclass(frozen=True, kw_only=True)
 class GaussianMetric:
-    """The kernel is a weighted sum of Gaussians (Shen et al., section 4.1)."""
+    """The kernel is a weighted sum of Gaussians (Shen et al., section 4.1).
+
+    Args:
+        sigmas: the Gaussians' widths, as shares of the anatomy's size.
+        weights: one for each. Only their ratios count.
+
+    Raises:
+        ValueError: they are not positive, or differ in number.
+
+    Example::
+
+        RegistrationSettings(metric=GaussianMetric(sigmas=(0.05, 0.15), weights=(0.5, 0.5)))
+    """
 
     sigmas: tuple[float, ...] = (0.025, 0.05, 0.1, 0.2)
     weights: tuple[float, ...] = (0.04, 0.26, 0.4, 0.3)
@@ -28,7 +40,19 @@ class GaussianMetric:
 
 @dataclass(frozen=True, kw_only=True)
 class SobolevMetric:
-    """The kernel inverts ``(I - alpha * Laplacian) ** power`` (Hossain and Zhang, section II)."""
+    """The kernel inverts ``(I - alpha * Laplacian) ** power`` (Hossain and Zhang, section II).
+
+    Args:
+        alpha: the square of the kernel's width, as a share of the anatomy's size.
+        power: from 1 up. A higher one is smoother.
+
+    Raises:
+        ValueError: either is out of range.
+
+    Example::
+
+        RegistrationSettings(metric=SobolevMetric(alpha=0.003))
+    """
 
     alpha: float = 0.0015
     power: float = 3.0

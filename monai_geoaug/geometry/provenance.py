@@ -18,7 +18,15 @@ TRUSTED = "geodesic_geometry"
 
 
 class PlacementError(ValueError):
-    """A scan cannot be placed in a model, or a label on its image. The message names the cause and the remedy."""
+    """A scan cannot be placed in a model, or a label on its image. The message names the cause and the remedy.
+
+    Example::
+
+        try:
+            tie = model.tie(image)
+        except PlacementError as error:
+            print(error)
+    """
 
 
 class UnknownScanError(PlacementError):

@@ -49,6 +49,11 @@ class Prediction:
         volumes: (batch, views, classes): each structure's volume in mm^3 (mm^2 in 2D) by each view, warped back.
             For a classifier, each view's vote.
         failed: (batch,) booleans, on the host: whether the scan did not register, and so got random views.
+
+    Example::
+
+        prediction = inferer.predict(images, network)
+        labels, doubt = prediction.labels, prediction.uncertainty
     """
 
     probabilities: Tensor
@@ -96,6 +101,10 @@ class GeodesicTTAInferer(Inferer):
         views_per_batch: how many views of each scan go through the network at once, up to 1,000.
         device: where to register and warp the inputs. Scores are fused on the device on which they come back.
         progress: show a bar once a call has taken five seconds.
+
+    Raises:
+        ValueError: an argument is out of range, or in a call the network's scores have a wrong shape or are NaN.
+        PlacementError: from a call, if the input has lost its geometry and has no ``tie``.
 
     Example::
 
@@ -166,7 +175,24 @@ class GeodesicTTAInferer(Inferer):
     def predict(
         self, inputs: Tensor, network: Callable[..., Any], *args: Any, tie: Ties = None, **kwargs: Any
     ) -> Prediction:
-        """As a call, but with labels, uncertainty and volumes. Of several outputs, the first is used."""
+        """As a call, but with labels, uncertainty and volumes. Of several outputs, the first is used.
+
+        Args:
+            inputs: (batch, channels, *spatial).
+            network: what turns such a batch into scores.
+            args: for the inner inferer, like ``kwargs``.
+            tie: what ``GeodesicAlignd`` left in the batch. An input without metadata needs it.
+
+        Returns:
+            A ``Prediction``.
+
+        Raises:
+            ValueError: as for a call.
+
+        Example::
+
+            labels = inferer.predict(images, network).labels
+        """
 
         def first_head(batch: Tensor, call: Call) -> Tensor:
             return next(iter(scores.heads(self.inferer(batch, network, *call[0], **call[1])).values()))

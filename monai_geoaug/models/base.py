@@ -29,7 +29,18 @@ def _in_memory(image: Any) -> Image:
 
 
 class Model(ABC):
-    """An immutable distribution of deformations. Copies of a transform, and threads, share one."""
+    """An immutable distribution of deformations. Copies of a transform, and threads, share one.
+
+    Attributes:
+        t_range: the default range of t, at 0 of which a scan is unchanged and at 1 has its target's shape.
+        num_targets: how many shapes are mixed into a target by default.
+        dims: 2 or 3, or None for a model that takes both.
+
+    Example::
+
+        model = load_model("brain-t1")
+        transform = RandGeodesicDeformd(["image", "label"], model)
+    """
 
     kind: ClassVar[str]
     """The name under which its files are opened."""
@@ -118,7 +129,18 @@ class Model(ABC):
         return FoldCount()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one safetensors file, atomically."""
+        """Write the model to one safetensors file, atomically.
+
+        Args:
+            path: the file, which is replaced if it exists. Missing folders are made.
+
+        Raises:
+            OSError: it cannot be written. Any earlier file is then left as it was.
+
+        Example::
+
+            model.save("liver.safetensors")
+        """
         storage.write(path, self.kind, self.state())
 
     def draw(
@@ -152,6 +174,17 @@ class Model(ABC):
             tie: the scan's tie, to save finding it again.
             t_range: t is uniform in it. At 0 the scan is unchanged and at 1 it has its target's shape.
             num_targets: how many scans' shapes are mixed into that target, with weights uniform on the simplex.
+            in_plane: whether each slice stays in its plane. ``"auto"`` is so for slices three times as thick as pixels.
+
+        Returns:
+            A ``Deformation`` that does not fold.
+
+        Raises:
+            PlacementError: the scan does not register, or has lost its affine.
+
+        Example::
+
+            deformation = model.sample("scan.nii.gz", np.random.RandomState(0), t_range=(1, 1))
         """
         if not hasattr(rng, "random_sample"):
             raise TypeError(f"rng must be a numpy.random.RandomState, not {type(rng).__name__}.")

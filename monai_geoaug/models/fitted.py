@@ -117,9 +117,20 @@ class FittedModel(Model):
         )
 
     def contains(self, data: Any) -> Membership:
-        """For each scan of ``data``, given as to ``fit`` or on its own, whether this model was fitted on it.
+        """Whether this model was fitted on each of some scans, whatever their files' names, formats and headers.
 
-        Its voxels count, whatever the file's name, format, header and order of axes.
+        Args:
+            data: as for ``fit``, or one scan.
+
+        Returns:
+            One answer for each scan. As a whole the list is true if any of them is.
+
+        Raises:
+            ValueError: a scan cannot be read.
+
+        Example::
+
+            assert not model.contains(val_files)
         """
         if isinstance(data, list | tuple) and not data:
             return Membership()
@@ -152,6 +163,16 @@ class FittedModel(Model):
             transform: the preprocessing of the first fit. A model that was loaded from a file needs it again.
             arguments: ``device``, ``cache_dir``, ``progress`` or ``distributed``, as for ``fit``. A ``template`` or
                 ``label_affine`` that the first fit was given must be given again.
+
+        Returns:
+            A new model of the same kind.
+
+        Raises:
+            ValueError: a scan is not among this model's, or the preprocessing is missing.
+
+        Example::
+
+            fold_model = model.subset(train_files[10:])
         """
         cohort = cohort_of(data, self.fitted.options, transform or self._transform, fold=fold, labels=False)
         for n in range(len(cohort)):

@@ -20,7 +20,22 @@ _PRETRAINED = Path(__file__).parent / "pretrained"
 
 
 def load_model(path_or_name: str | os.PathLike[str]) -> Model:
-    """Open a file that ``model.save`` wrote, or a pretrained model by its name."""
+    """Open a file that ``model.save`` wrote, or a pretrained model by its name.
+
+    Args:
+        path_or_name: a file, or ``"brain-t1"`` or ``"hippocampus-mri"``.
+
+    Returns:
+        A model of the kind that was saved, which no longer needs the file.
+
+    Raises:
+        FileNotFoundError: it is neither.
+        ValueError: the file is damaged, is no model, or is of a later format.
+
+    Example::
+
+        model = load_model("brain-t1")
+    """
     names = {path.stem: path for path in _PRETRAINED.glob("*.safetensors")}
     path = names.get(path_or_name) if isinstance(path_or_name, str) else None
     path = path or Path(path_or_name).expanduser()

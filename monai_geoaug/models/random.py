@@ -60,6 +60,9 @@ class RandomGeodesics(Model):
         magnitude: the root-mean-square displacement at t = 1, as a share of the scan's size.
         metric: how smooth the deformations are.
 
+    Raises:
+        ValueError: ``magnitude`` is negative or not finite.
+
     Example::
 
         RandGeodesicDeformd(["image", "label"], model=RandomGeodesics(magnitude=0.04))

@@ -21,11 +21,15 @@ _LEAST_SCANS = 10
 class ShapeStatistics(FittedModel):
     """A Gaussian over shapes, whose samples stand in for a subspace's real targets. Pretrained models are of this kind.
 
-    It recognises no scan, so every pipeline needs ``GeodesicAlignd``.
+    Make one with ``of`` or ``load_model``. It recognises no scan, so a transform registers each that it meets.
 
     Attributes:
         cohort_size: how many scans it was learned from.
         card: what its maker says about its data, credit and licence.
+
+    Example::
+
+        ShapeStatistics.of(model, card={"licence": "CC BY 4.0"}).save("shared.safetensors")
     """
 
     kind: ClassVar[str] = "statistics"
@@ -62,6 +66,16 @@ class ShapeStatistics(FittedModel):
                 at test time on its own cohort.
             spread: what to multiply the modes of deformation by. A smooth registration finds too little variation.
             public_template: that the image which the fit was given as ``template`` shows no patient, and may be shared.
+
+        Returns:
+            A model that holds the template and the modes, and nothing of any one scan.
+
+        Raises:
+            ValueError: there are too few scans or several classes, or the template may show one patient.
+
+        Example::
+
+            shared = ShapeStatistics.of(model, components=10)
         """
         fitted = loading.as_model(model)
         if not isinstance(fitted, FittedModel) or isinstance(fitted, ShapeStatistics):

@@ -55,6 +55,8 @@ def _pick(rows: np.ndarray, count: int, rng: np.random.RandomState, without: int
 class GeodesicSubspace(FittedModel):
     """Deforms a scan along the geodesic towards another real scan's shape, or a mix of several, and a little beyond.
 
+    Make one with ``fit`` or ``load_model``.
+
     Example::
 
         model = GeodesicSubspace.fit(train_files)
@@ -117,6 +119,17 @@ class GeodesicSubspace(FittedModel):
             distributed: under ``torchrun``, share the work. A process that the others do not join fits alone.
             seed: picks the template's scans and the partners.
             progress: show progress bars.
+
+        Returns:
+            The model. A scan that registers poorly is named in a warning, and is never a target.
+
+        Raises:
+            ValueError: a scan cannot be read, fewer than two register, or the data has folds and ``fold`` is not given.
+            PlacementError: it is unclear where a label lies.
+
+        Example::
+
+            model = GeodesicSubspace.fit([{"image": "a.nii.gz", "label": "a_seg.nii.gz"}, {"image": "b.nii.gz"}])
         """
         if strategy not in ("atlas", "pairwise"):
             raise ValueError(f"strategy must be 'atlas' or 'pairwise', not {strategy!r}.")
@@ -152,6 +165,17 @@ class GeodesicSubspace(FittedModel):
         """This pairwise model, able to tie unseen scans by registering them to some of ``data``.
 
         A model file holds no scan, so a loaded model needs its training scans again, with their preprocessing.
+
+        Args:
+            data: some or all of the scans that it was fitted on, given as to ``fit``.
+            transform: their preprocessing in that fit.
+
+        Returns:
+            A model with the same fingerprint.
+
+        Example::
+
+            model = load_model("pairwise.safetensors").with_references(train_files)
         """
         references = cohort_of(data, self.fitted.options, transform or self._transform, fold="all", labels=False)
         return type(self)(self.fitted, self._transform, references)
@@ -168,7 +192,24 @@ class GeodesicSubspace(FittedModel):
         self._references = torch.load(io.BytesIO(references), weights_only=False)
 
     def towards(self, image: Any, target: Any, t: float = 1.0) -> Deformation:
-        """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre."""
+        """The deformation at ``t`` along the geodesic from one scan's shape to another's, about its own centre.
+
+        Args:
+            image: the scan to deform: a path or a channel-first MetaTensor.
+            target: the scan whose shape it is to take.
+            t: 0 leaves the scan as it is, and 1 gives it that shape.
+
+        Returns:
+            A ``Deformation`` on the grid of ``image``.
+
+        Raises:
+            ValueError: the model is pairwise, or the scans belong to different classes.
+            PlacementError: either does not register.
+
+        Example::
+
+            halfway = model.towards("a.nii.gz", "b.nii.gz", t=0.5)
+        """
         if self.strategy != "atlas":
             raise ValueError("Only a model fitted with strategy='atlas' has a geodesic between any two scans.")
         location, goal = locate(self, load_image(image, "the image"), register=True), self.tie(target)

@@ -39,6 +39,11 @@ class Tie:
         momenta: (n, dims, *band): the scan's own from the template, or one to each of its partners.
         partners: (n, dims, dims): the logarithm of each partner's pose; NaN where there is no partner.
         maps: (2, dims, *lattice): the scan's forward map, and what a round trip through it misses by.
+
+    Example::
+
+        tie = Tie.from_tensor(sample["geodesic_tie"])
+        print(tie.score, tie.failed)
     """
 
     model: str

@@ -69,6 +69,10 @@ def preview(
     Returns:
         A matplotlib figure, which a notebook displays.
 
+    Raises:
+        ValueError: a count or the picture's format is out of range, or a scan cannot be read.
+        PlacementError: a scan does not register.
+
     Example::
 
         preview(model, train_files)

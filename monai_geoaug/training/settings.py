@@ -26,7 +26,15 @@ class JointSettings:
         adversarial: the augmenter raises the task's loss, where the paper's lowers it.
         spread: the least and the most that the prior's spread may become, as shares of what it was.
         prob: the chance that a sample is deformed in the network's turn.
-        t_range: as for ``RandGeodesicDeformd``, like the rest.
+        t_range: as for ``RandGeodesicDeformd``, like ``rotate_range``, ``scale_range``, ``translate_range``,
+            ``padding_mode``, ``sharpen`` and ``detail``.
+
+    Raises:
+        ValueError: a setting is out of range.
+
+    Example::
+
+        JointSettings(batch_size=8, rotate_range=0.2, adversarial=True)
     """
 
     batch_size: int = 16

@@ -73,6 +73,15 @@ def train_jointly(
 
     Returns:
         The augmenter as it ended: a frozen model like any other.
+
+    Raises:
+        TypeError: the model is no ``MGAug``.
+        ValueError: the images differ in shape, or the network has too few outputs.
+
+    Example::
+
+        optimizer = torch.optim.Adam(network.parameters())
+        train_jointly(model, network, train_files, task="segmentation", optimizer=optimizer, steps=1000)
     """
     if not isinstance(model, MGAug):
         raise TypeError(f"Only an MGAug can learn from a task, not a {type(model).__name__}. Use MGAug.fit.")

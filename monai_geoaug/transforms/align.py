@@ -25,7 +25,8 @@ class GeodesicAlignd(MapTransform):
     """Put the scan's tie in the dictionary, as one plain tensor. No voxel changes.
 
     A scan that was in the fit is looked up and any other is registered. The tie survives collation,
-    ``PersistentDataset`` and ``set_track_meta(False)``. Put this last among the deterministic transforms.
+    ``PersistentDataset`` and ``set_track_meta(False)``, so pipelines that drop metadata need this step, last among
+    their deterministic transforms.
 
     Args:
         keys: the image to tie, which is the first key not named as a label, and any others that lie in its world.
@@ -40,6 +41,16 @@ class GeodesicAlignd(MapTransform):
         label_affine: as for ``RandGeodesicDeformd``.
         device: where to register.
         allow_missing_keys: tie whichever key is present, if any is.
+
+    Returns:
+        A call returns a new dictionary, with the tie under ``tie_key``.
+
+    Raises:
+        PlacementError: from a call, if the image has lost its geometry, or it is unclear where a label lies.
+
+    Example::
+
+        Compose([LoadImaged(keys), EnsureChannelFirstd(keys), GeodesicAlignd(keys, model)])
     """
 
     def __init__(

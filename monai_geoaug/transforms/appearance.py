@@ -37,6 +37,13 @@ class RandGeodesicAppearanced(RandGeodesicDeformd):
         progress: show a bar once the unlabelled scans have taken five seconds.
         options: ``t_range``, the affine ranges and any other argument of ``RandGeodesicDeformd``.
 
+    Returns:
+        A call returns a new dictionary. Each key keeps its dtype, and gains one entry in its history.
+
+    Raises:
+        ValueError: the model is random or pairwise.
+        PlacementError: none of the unlabelled scans registers.
+
     Example::
 
         model = GeodesicSubspace.fit([labelled, *unlabelled])

@@ -19,6 +19,13 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
     Each item is deformed with probability ``prob``, by a draw of its own. All are warped together, on the batch's
     device or on ``device``.
 
+    Returns:
+        A call returns a new dictionary. Each key keeps its dtype, and gains one entry in its history.
+
+    Raises:
+        ValueError: a key is one volume and no batch, or the keys differ in length.
+        PlacementError: as for ``RandGeodesicDeformd``.
+
     Example::
 
         augment = RandGeodesicBatchd(["image", "label"], model=model, prob=0.5, device="cuda")
@@ -57,7 +64,21 @@ class RandGeodesicBatchd(RandGeodesicDeformd):
         return _collated(data, *self._applied(plans, batch)) if plans else dict(data)
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        """Invert a batch, or one item of it as ``decollate_batch`` gives it."""
+        """Invert a batch, or one item of it as ``decollate_batch`` gives it.
+
+        Args:
+            data: a result, or predictions with its history.
+
+        Returns:
+            The same on the grid that it had before, less one entry of its history.
+
+        Raises:
+            RuntimeError: the last entry of a history is not this transform's, or the grid has changed since.
+
+        Example::
+
+            restored = transform.inverse(transform(batch))
+        """
         if not any(getattr(image, "is_batch", False) for image in self._given(data).values()):
             return super().inverse(data)
         items = [self._given(item) for item in self._rows(data)]

@@ -50,6 +50,13 @@ class RandGeodesicCropd(RandGeodesicDeformd, MultiSampleTrait):
         prob: how often a patch is deformed. The others are plain crops.
         options: any other keyword of ``RandGeodesicDeformd``.
 
+    Returns:
+        A call returns a list of ``num_samples`` dictionaries.
+
+    Raises:
+        ValueError: an argument is out of range, or no voxel can be a centre.
+        PlacementError: as for ``RandGeodesicDeformd``.
+
     Example::
 
         RandGeodesicCropd(["image", "label"], model, spatial_size=(96, 96, 96), label_key="label", num_samples=4)

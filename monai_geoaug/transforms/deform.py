@@ -30,6 +30,22 @@ class RandGeodesicDeform(GeodesicTransform):
     """The array form of ``RandGeodesicDeformd``, which explains the arguments. Pass ``mode="label"`` for labels.
 
     It has no ``detail``, which would move an image and its label differently under one seed.
+
+    It takes ``model``, ``prob``, ``t_range``, ``num_targets``, ``mode``, ``padding_mode``, ``sharpen``, ``in_plane``,
+    ``on_failure``, ``rotate_range``, ``scale_range``, ``translate_range``, ``spatial_size``,
+    ``label_affine`` and ``device``.
+
+    Returns:
+        A call returns the deformed image, with its dtype and metadata.
+
+    Raises:
+        ValueError: an argument is out of range.
+        PlacementError: from a call, if the image has lost its geometry or its channel axis, or it is unclear where a
+            label lies.
+
+    Example::
+
+        deformed = RandGeodesicDeform(model, prob=1.0)(image)
     """
 
     backend = [TransformBackends.TORCH]  # noqa: RUF012
@@ -84,6 +100,21 @@ class RandGeodesicDeform(GeodesicTransform):
         return self._applied(self._deformed([sample], rng))[0][0]["image"]
 
     def inverse(self, data: Tensor) -> Tensor:
+        """Undo the last call on an image.
+
+        Args:
+            data: a result, or a prediction with its history.
+
+        Returns:
+            The same on the grid that it had before, less one entry of its history.
+
+        Raises:
+            RuntimeError: the last entry of a history is not this transform's, or the grid has changed since.
+
+        Example::
+
+            restored = transform.inverse(transform(image))
+        """
         return self._undone({"the image": data})["the image"]
 
 
@@ -120,6 +151,14 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         tie_key: where ``GeodesicAlignd`` left the sample's tie, if it did.
         device: where to move the images to warp them.
         allow_missing_keys: deform whichever keys are present.
+
+    Returns:
+        A call returns a new dictionary. Each key keeps its dtype, and gains one entry in its history.
+
+    Raises:
+        ValueError: an argument is out of range.
+        PlacementError: from a call, if the image has lost its geometry or its channel axis, or it is unclear where a
+            label lies.
 
     Example::
 
@@ -197,6 +236,21 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         return {**data, **self._applied(self._planned([data], self._generator()))[0][0]}
 
     def inverse(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        """Undo the last call on each key.
+
+        Args:
+            data: a result, or predictions with its history.
+
+        Returns:
+            The same on the grid that it had before, less one entry of its history.
+
+        Raises:
+            RuntimeError: the last entry of a history is not this transform's, or the grid has changed since.
+
+        Example::
+
+            restored = transform.inverse(transform(sample))
+        """
         return {**data, **self._undone(self._given(data))}
 
 
