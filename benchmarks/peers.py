@@ -50,7 +50,7 @@ def torchio() -> Call:
 
     def call(item: dict[str, Any]) -> Any:
         image, label = (item[key].as_tensor()[(..., None) if item[key].ndim == 3 else ...] for key in KEYS)
-        return transform(tio.RegistrationImage(image=tio.ScalarImage(tensor=image), label=tio.LabelMap(tensor=label)))
+        return transform(tio.Subject(image=tio.ScalarImage(tensor=image), label=tio.LabelMap(tensor=label)))
 
     return call
 

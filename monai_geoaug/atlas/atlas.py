@@ -4,18 +4,22 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monai_geoaug import kernels
+from monai_geoaug.execution.tables import concatenate, rows_of
 from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
-from monai_geoaug.registration.affine import align
+from monai_geoaug.registration.affine import align, rivals
+from monai_geoaug.registration.confidence import LAG_COST, confidence, is_sure
+from monai_geoaug.registration.landmarks import led_by_labels
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
 from monai_geoaug.registration.similarity import correlation, local_correlation, missing_structure
+from monai_geoaug.registration.turns import is_planar
 from monai_geoaug.registration.volume import RegistrationImage
 
 _BATCH_VOXELS = 100_000
@@ -31,12 +35,14 @@ class Registration(NamedTuple):
         scores: (scans,): how well the template fits each, at most one.
         momenta: (scans, dims, *band).
         maps: (scans, 2, dims, *lattice), as ``return_maps`` gives them, once they are asked for.
+        confidences: (scans,): how far each can be believed, on one scale for all cohorts, once it is judged.
     """
 
     poses: Tensor
     scores: Tensor
     momenta: Tensor
     maps: Tensor | None = None
+    confidences: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +87,8 @@ class Atlas:
             ):
                 both = torch.cat([found[n : n + 1], pose])
                 found[n] = both[self.scores(in_frame(self.as_seen([scan] * 2, both), both), [None] * 2).argmax()]
+        for n, scan in enumerate(scans):
+            found[n] = torch.from_numpy(led_by_labels(self.template, scan, found[n].numpy(), self.settings.similarity))
         scores = self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans))
         return Registration(found, scores, scores.new_empty(len(scans), 0))
 
@@ -117,7 +125,31 @@ class Atlas:
         return Registration(poses, self.scores(fixed_batch, pulls), momenta.cpu())
 
     def register(self, scans: Sequence[RegistrationImage]) -> Registration:
-        return self.match(scans, self.align(scans).poses)
+        """Labels may correct a scan's pose, but the geodesic follows intensities alone."""
+        found = self.match([replace(scan, label=None) for scan in scans], self.align(scans).poses)
+        return concatenate([self.retried(scan, rows_of(found, [n])) for n, scan in enumerate(scans)])
+
+    def retried(self, scan: RegistrationImage, found: Registration) -> Registration:
+        """What ``match`` found for one scan, with its confidence. If that is doubtful, other starts are tried."""
+        found = self._judged(scan, found)
+        best = float(cast(Tensor, found.confidences))
+        if (scan.label and self.template.label) or is_sure(best, scan.grid.dims):
+            return found
+        scan = replace(scan, label=None)
+        for lag, start in rivals(self.template, self.as_seen([scan], found.poses)[0], self.settings.similarity)[1:]:
+            other = self._judged(scan, self.match([scan], self.align([scan], torch.from_numpy(start[None])).poses))
+            if (own := float(cast(Tensor, other.confidences)) - LAG_COST * lag) > best:
+                best, found = own, other
+        return found
+
+    def _judged(self, scan: RegistrationImage, found: Registration) -> Registration:
+        """With its confidence. That says nothing about a digit or across modalities, so there it is one."""
+        if self.settings.similarity == "mi" or (scan.grid.dims == 2 and not is_planar(scan)):
+            return found._replace(confidences=torch.ones(1, dtype=torch.float32))
+        pull = self.space.as_map(self.space.shoot(found.momenta.to(self.template.image.values)).inverse[0])
+        (fixed,) = in_frame(self.as_seen([scan], found.poses), found.poses)
+        value = confidence(self.template, fixed, pull, found.poses[0].numpy())
+        return found._replace(confidences=torch.tensor([value], dtype=torch.float32).nan_to_num())
 
     def scores(self, fixed_batch: Sequence[RegistrationImage], pulls: Sequence[LatticeMap | None]) -> Tensor:
         """How well the warped template fits each scan: their mean local correlation, at most one."""

@@ -16,12 +16,15 @@ from monai_geoaug.execution.tables import columns, rows_of
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.io.storage import State
 from monai_geoaug.registration.affine import MOST_STRETCH
+from monai_geoaug.registration.confidence import LEAST_CONFIDENCE
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 # Up to each stretch of the pose along any axis, the least share of the typical score that is believed. In 3D a failed
 # registration mostly ends far from the template's size; a picture may be framed or written at any.
 _LEAST_SHARES = {2: ((MOST_STRETCH[2], 0.3),), 3: ((1.4, 0.5), (MOST_STRETCH[3], 0.72))}
+# A cohort that is hard throughout lowers the confidence that is asked for, but not to what unrelated images reach.
+_CONFIDENT_SHARE, _HOPELESS = 0.8, 0.2
 _LEAST_SCORE = 0.03  # Low, because a small structure amid noise scores little however well it is registered.
 
 
@@ -31,6 +34,7 @@ class FitOptions:
 
     image_key: str = "image"
     label_key: str = "label"
+    mask_key: str | None = None
     id_key: str | None = None
     class_key: str | None = None
     channel: int | None = None
@@ -72,6 +76,7 @@ class ScanTable(NamedTuple):
     momenta: Tensor
     blind_momenta: Tensor
     maps: Tensor | None = None
+    confidences: Tensor | None = None
     signatures: Tensor | None = None
     pair_momenta: Tensor | None = None
     pair_partners: Tensor | None = None
@@ -89,6 +94,7 @@ class FittedCohort:
         identities: each scan's fingerprints.
         label_identities: the fingerprint of each scan's label file.
         typical_scores: for each template, the median score of its scans.
+        typical_confidences: likewise their confidence. A file of format version 1 has none, and goes by scores alone.
         channels: how many channels the scans had, or None if that varied.
         in_mm: whether any scan had an affine of its own.
         preprocessed: whether the scans went through a transform.
@@ -107,6 +113,7 @@ class FittedCohort:
     in_mm: bool
     preprocessed: bool
     given_template: bool | None = None
+    typical_confidences: list[float] | None = None
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:
@@ -148,7 +155,7 @@ class FittedCohort:
         """Each scan's momentum from its template; if ``blind``, as found before any label guided it."""
         return self.scans.blind_momenta if blind else self.scans.momenta
 
-    def fault(self, group: int, pose: np.ndarray, score: float) -> str | None:
+    def fault(self, group: int, pose: np.ndarray, score: float, confidence: float = 1.0) -> str | None:
         """Why a registration to this template cannot be believed, if it cannot."""
         typical, stretch = self.typical_scores[group], affine.stretch(pose[:-1, :-1])
         share = next((share for most, share in _LEAST_SHARES[len(pose) - 1] if stretch < most), None)
@@ -156,18 +163,24 @@ class FittedCohort:
             return f"it would have to be stretched {stretch:.1f} times to fit the template"
         if not score >= max(share * typical, _LEAST_SCORE):
             return f"it matches the template with a score of {score:.2f}, where the fitted scans reach {typical:.2f}"
+        if self.typical_confidences:
+            least = float(np.clip(_CONFIDENT_SHARE * self.typical_confidences[group], _HOPELESS, LEAST_CONFIDENCE))
+            if confidence < least:
+                return f"its edges agree with the template's by {confidence:.2f}, and {least:.2f} is the least believed"
         return None
+
+    def fault_of(self, row: int) -> str | None:
+        """That of a fitted scan."""
+        own = rows_of(self.scans, row)
+        confidence = 1.0 if own.confidences is None else float(own.confidences)
+        return self.fault(int(own.groups), own.poses.numpy(), float(own.scores), confidence)
 
     def outliers(self, group: int) -> list[int]:
         """The rows of this template's scans that registered far worse than the rest, or not at all."""
         own = np.flatnonzero(self.scans.groups.numpy() == group)
         scores, typical = self.scans.scores.numpy()[own], self.typical_scores[group]
         least = typical - max(6 * np.median(np.abs(scores - typical)), 0.2)
-        return [
-            n
-            for n, score in zip(own.tolist(), scores, strict=True)
-            if score < least or self.fault(group, self.scans.poses[n].numpy(), score)
-        ]
+        return [n for n, score in zip(own.tolist(), scores, strict=True) if score < least or self.fault_of(n)]
 
     def may_show_one_image(self) -> bool:
         """Whether a template may be the caller's own image. A mean's mask has shades where some scans had ended."""
@@ -197,8 +210,10 @@ class FittedCohort:
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
         names: tuple[str, ...]
         names = "groups", "identities", "label_identities", "typical_scores", "channels", "in_mm", "preprocessed"
-        names += ("given_template",) * (self.given_template is not None)
+        names += tuple(name for name in ("given_template", "typical_confidences") if getattr(self, name) is not None)
         options = {**asdict(self.options), "settings": self.options.settings.config()}
+        if options["mask_key"] is None:  # What a file of version 1 lacks must not change its fingerprint.
+            del options["mask_key"]
         return State(
             {"options": options, "templates": templates, **{name: getattr(self, name) for name in names}}, tensors
         )

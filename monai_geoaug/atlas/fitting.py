@@ -31,7 +31,7 @@ _NAMES_SHOWN = 5
 
 
 def cohort_of(data: Any, options: FitOptions, transform: Any = None, **arguments: Any) -> Cohort:
-    keys = {name: getattr(options, name) for name in ("image_key", "label_key", "id_key", "class_key")}
+    keys = {name: getattr(options, name) for name in ("image_key", "label_key", "mask_key", "id_key", "class_key")}
     return Cohort(data, transform=transform, **keys, **arguments)
 
 
@@ -113,6 +113,10 @@ class CohortFitter:
         subject = registration_image(scan, self.options.channel, self.device, lesions)
         return subject if labels else replace(subject, label=None)
 
+    def _led(self, scan: Scan) -> RegistrationImage:
+        """With the labels that may correct its pose."""
+        return self.prepared(scan, labels=self.options.settings.label_weight > 0)
+
     def run(self, template: Any = None) -> FittedCohort:
         groups = sorted(set(self.cohort.groups), key=lambda name: (len(name or ""), name))
         members = [[n for n, own in enumerate(self.cohort.groups) if own == name] for name in groups]
@@ -140,11 +144,12 @@ class CohortFitter:
         fit = FittedCohort(
             options=self.options,
             groups=groups,
-            atlases=[atlas.to("cpu") for atlas in atlases],
+            atlases=[replace(a, template=replace(a.template, label=None)).to("cpu") for a in atlases],
             scans=scans,
             identities=[identities[n] for n in range(len(self.cohort))],
             label_identities=[self.cohort.file_fingerprint(n, label=True) for n in range(len(self.cohort))],
             typical_scores=[float(scans.scores[own].quantile(0.5)) for own in members],
+            typical_confidences=[float(scans.confidences[own].quantile(0.5)) for own in members],
             channels=channels.pop() if len(channels) == 1 else None,
             in_mm=not (scans.view_affines == torch.eye(self.dims + 1)).all(),
             preprocessed=self.cohort.preprocessed,
@@ -161,7 +166,7 @@ class CohortFitter:
     def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
         if template is None:
             distinct = {}  # A list may repeat a scan to weigh it in training, and the template would then show it.
-            for image in (downsample_for_template(self.prepared(self.scan(n))) for n in chosen):
+            for image in (downsample_for_template(self._led(self.scan(n))) for n in chosen):
                 distinct[cache_key(image.image.values)] = image
                 if len(distinct) == _TEMPLATE_SCANS[self.dims]:
                     break
@@ -182,7 +187,7 @@ class CohortFitter:
     def _registered(self, atlas: Atlas, group: int, rows: Sequence[int]) -> tuple[ScanTable, list[list[str]], set[int]]:
         """These scans' rows of the table, their fingerprints, and their numbers of channels."""
         scans, signed = [self.scan(n) for n in rows], self.options.id_key is not None
-        found = self.executor.cached(Registration, _register, atlas, [self.prepared(scan) for scan in scans])
+        found = self.executor.cached(Registration, _register, atlas, [self._led(scan) for scan in scans])
         table = ScanTable(
             **found._asdict(),
             blind_momenta=found.momenta,

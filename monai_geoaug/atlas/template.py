@@ -9,24 +9,33 @@ from torch import Tensor
 
 from monai_geoaug.atlas.atlas import Atlas, Registration
 from monai_geoaug.execution.executor import Executor
+from monai_geoaug.execution.tables import concatenate
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
-from monai_geoaug.geometry.grid import about, transform_points
+from monai_geoaug.geometry.grid import about, homogeneous, nearest_orthogonal, transform_points
 from monai_geoaug.kernels import LatticeMap
+from monai_geoaug.registration.landmarks import coarse_label
 from monai_geoaug.registration.lddmm import RegistrationSettings
+from monai_geoaug.registration.turns import angle_of
 from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 _MOST_VOXELS = {2: 128, 3: 64}  # Across the anatomy.
 _MOST_CELLS = 28
 _VOXELS_PER_CELL = 3.0
 _ROUNDS = 2
+_TRIED = 8
+_VOTERS = 12
+_ALIKE = np.radians(45)
 _POOR_REFERENCE = 0.4
 
 
 def downsample_for_template(scan: RegistrationImage) -> RegistrationImage:
-    """A scan with no more detail than a template can hold, and without labels."""
+    """A scan with no more detail than a template can hold."""
     scan = scan.trimmed()
     spacing = scan.anatomy.size / _MOST_VOXELS[scan.grid.dims]
-    return _uncached(RegistrationImage(scan.image.downsample(spacing), scan.mask and scan.mask.downsample(spacing)))
+    label = scan.label and coarse_label(scan.label, scan.anatomy.size)
+    return _uncached(
+        RegistrationImage(scan.image.downsample(spacing), scan.mask and scan.mask.downsample(spacing), label)
+    )
 
 
 def _uncached(scan: RegistrationImage) -> RegistrationImage:
@@ -78,7 +87,8 @@ def atlas_around(scan: RegistrationImage, settings: RegistrationSettings) -> Atl
     """The atlas whose template is this one scan."""
     pose = np.eye(scan.grid.dims + 1)
     low, high = _bounds(scan, pose)
-    return atlas_of(_average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan]))), settings)
+    template = _average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan])))
+    return atlas_of(replace(template, label=scan.label), settings)
 
 
 def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Executor) -> Registration:
@@ -91,20 +101,37 @@ def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Execu
 def _first_alignment(
     scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor
 ) -> Registration:
-    """All scans aligned to one that covers much of the anatomy, or to another if that one is unlike the rest."""
+    """All scans aligned to one that covers much of the anatomy, or to another if a few others match that poorly."""
     by_size, tried = np.argsort([scan.anatomy.size for scan in scans], kind="stable"), []
     for reference in dict.fromkeys(by_size[np.rint(np.array([0.75, 0.5, 0.25]) * (len(scans) - 1)).astype(int)]):
-        found = _align_all(atlas_around(scans[reference], settings), scans, executor)
-        tried.append((float(np.median(np.delete(found.scores.numpy(), reference))), found))
+        atlas = atlas_around(scans[reference], settings)
+        found = _align_all(atlas, scans[:_TRIED], executor)
+        others = found.scores.numpy()[np.arange(len(found.scores)) != reference]
+        tried.append((float(np.median(others)), atlas, found))
         if tried[-1][0] > _POOR_REFERENCE:
             break
-    return max(tried, key=lambda attempt: attempt[0])[1]
+    _, atlas, found = max(tried, key=lambda attempt: attempt[0])
+    return concatenate([found, _align_all(atlas, scans[_TRIED:], executor)]) if len(scans) > _TRIED else found
 
 
 def _centred(poses: Tensor, centre: np.ndarray) -> Tensor:
-    """The poses from the frame in which the cohort's mean size and tilt are the identity."""
-    mean = np.mean([affine.log(pose[:-1, :-1]) for pose in poses.numpy()], 0)
-    return poses @ torch.from_numpy(about(affine.exp(-mean), centre))
+    """The poses from the frame in which the cohort's mean size and tilt are the identity.
+
+    Angles all round the circle have no mean, so the frame lies as most scans do, and the others count by size alone.
+    """
+    matrices = poses.numpy()
+    turns = [homogeneous(nearest_orthogonal(pose[:-1, :-1])) for pose in matrices]
+    near = np.array([[angle_of(one.T @ other) < _ALIKE for other in turns] for one in turns])
+    usual = int(near.sum(1).argmax())
+    own = [turns[usual] if close else turn for turn, close in zip(turns, near[usual], strict=True)]
+    mean = np.mean([affine.log((turn.T @ pose)[:-1, :-1]) for turn, pose in zip(own, matrices, strict=True)], 0)
+    return poses @ torch.from_numpy(about(affine.exp(-mean) @ turns[usual][:-1, :-1].T, centre))
+
+
+def _with_votes(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Atlas:
+    """With the labels by which a scan's pose can be checked, if the cohort has some."""
+    rows = [(scan.label, *row) for scan, *row in zip(scans, poses, momenta, strict=True) if scan.label]
+    return with_labels(atlas, rows[:_VOTERS]) if len(rows) > 1 else atlas  # type: ignore[arg-type]
 
 
 def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Atlas:
@@ -118,6 +145,7 @@ def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettin
     bounds = np.stack([_bounds(scan, pose) for scan, pose in zip(scans, poses.numpy(), strict=True)])
     grid = _upright(np.quantile(bounds[:, 0], 0.25, 0), np.quantile(bounds[:, 1], 0.75, 0), _spacing(scans))
     atlas = atlas_of(_average(scans, poses, grid), settings)
+    atlas = _with_votes(atlas, scans, poses, torch.zeros(len(scans), *atlas.space.momentum_shape))
     for done in range(_ROUNDS):
         atlas, poses = _sharpened(atlas, scans, poses, executor, f"Template {done + 1}/{_ROUNDS}")
     return atlas
@@ -125,7 +153,7 @@ def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettin
 
 def _refined(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor) -> Registration:
     coarse = slice(max(len(atlas.levels) - 1, 1))
-    return atlas.match(scans, atlas.align(scans, poses).poses, part=coarse)
+    return atlas.match([replace(scan, label=None) for scan in scans], atlas.align(scans, poses).poses, part=coarse)
 
 
 def _sharpened(
@@ -137,7 +165,7 @@ def _sharpened(
     found, grid = executor.table(title, task, len(scans), atlas.batch), atlas.template.grid
     poses, momenta = _centred(found.poses, grid.centre), found.momenta - found.momenta.mean(0)
     pulls = (atlas.onto_template(pose, momentum) for pose, momentum in zip(poses, momenta, strict=True))
-    return replace(atlas, template=_average(scans, poses, grid, pulls)), poses
+    return _with_votes(replace(atlas, template=_average(scans, poses, grid, pulls)), scans, poses, momenta), poses
 
 
 def with_labels(atlas: Atlas, labels: Iterable[tuple[Volume, Tensor, Tensor]]) -> Atlas:

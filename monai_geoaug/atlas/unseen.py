@@ -68,4 +68,5 @@ def register_to_best(
     pairs = [(n, group) for n, groups in enumerate(choices) for group in groups]
     aligned = each_template(lambda group, members: atlases[group].align([scans[n] for n in members]), pairs)
     matched = each_template(match, [pair for n in range(len(scans)) for pair in best(aligned, n, _SHORTLIST)])
-    return [(pair[1], matched[pair]) for n in range(len(scans)) for pair in best(matched, n, 1)]
+    chosen = (pair for n in range(len(scans)) for pair in best(matched, n, 1))
+    return [(group, atlases[group].retried(scans[n], matched[n, group])) for n, group in chosen]

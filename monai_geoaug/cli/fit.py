@@ -17,7 +17,7 @@ from monai_geoaug.models.mgaug.settings import MOST_MODES, MOST_STEPS
 from monai_geoaug.registration import RegistrationSettings
 from monai_geoaug.registration.similarity import MEASURES
 
-_DATA = "fold image_key label_key label_affine id_key class_key channel lesion_labels"
+_DATA = "fold image_key label_key label_affine mask_key id_key class_key channel lesion_labels"
 _SHARED = f"{_DATA} max_scans template device cache_dir seed"
 _SETTINGS = "similarity regularity label_weight evaluations"
 _OWN = {"subspace": "strategy", "mgaug": "num_modes steps"}
@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the data").add_argument
     add("--image-key", default="image", metavar="KEY", help="where a datalist has its images (default: image)")
     add("--label-key", default="label", metavar="KEY", help="where it has its labels (default: label)")
+    add("--mask-key", metavar="KEY", help="where it has masks, outside which scans are not compared")
     add("--id-key", metavar="KEY", help="where it has a unique id for each scan")
     add("--class-key", metavar="KEY", help="where it has each scan's class, for one template a class")
     add("--channel", type=count(0), metavar="C", help="which channel to register")

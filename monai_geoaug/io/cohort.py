@@ -26,6 +26,7 @@ class Cohort:
         transform: deterministic preprocessing, with or without ``LoadImaged``. It replaces a dataset's own.
         image_key: where a dictionary has its image.
         label_key: where a dictionary has its segmentation, if it has one.
+        mask_key: where a dictionary has a mask of what to compare, if it has one. One at least must.
         id_key: where every dictionary has a value that tells it from the others.
         class_key: where every dictionary has its class. It may be ``label_key``.
         fold: the fold to hold out, or ``"all"``. Data with folds needs it.
@@ -45,6 +46,7 @@ class Cohort:
         transform: Any = None,
         image_key: str = "image",
         label_key: str = "label",
+        mask_key: str | None = None,
         id_key: str | None = None,
         class_key: str | None = None,
         fold: Fold = None,
@@ -56,9 +58,12 @@ class Cohort:
         entries, own = discovery.unpack(data, image_key, label_key, fold=fold)
         self._items = discovery.as_items(entries, image_key, label_key)
         self._image_key, self._label_key, self._labels = image_key, label_key, labels
+        self._mask_key = mask_key
+        if labels and mask_key is not None and not any(mask_key in item for item in self._items):
+            discovery.require(self._items, mask_key, "mask_key")
         self._preprocess = Preprocessing(
             own if transform is None else [transform],
-            (image_key, label_key),
+            (image_key, label_key, mask_key),
             of_dataset=transform is None,
             given_dicts=isinstance(entries[0], Mapping),
             labels=labels,
@@ -95,7 +100,10 @@ class Cohort:
         item = self._preprocess(self._items[index], self.name(index))
         label = item.get(self._label_key) if self._labels else None
         scan = as_scan(item[self._image_key], self.name(index), label, self._label_affine)
-        return replace(scan, scan_id=self.ids[index], group=self.groups[index])
+        mask = item.get(self._mask_key)
+        return replace(
+            scan, mask=mask, label_affine=self._label_affine, scan_id=self.ids[index], group=self.groups[index]
+        )
 
     def name(self, index: int) -> str:
         """What messages call the scan: its path as typed, or its place in ``data``."""

@@ -34,14 +34,20 @@ class Preprocessing:
 
     Args:
         transforms: callables, ``Compose``s or lists of them, in order.
-        keys: the image's key and the label's.
+        keys: the image's key, the label's, and a mask's or None.
         of_dataset: the transforms are a dataset's, and so read their own files, by whatever means.
         given_dicts: the items were dictionaries, which is then what a plain function takes.
         labels: whether labels are wanted, and so must be read even where no step lists their key.
     """
 
     def __init__(
-        self, transforms: Sequence[Any], keys: tuple[str, str], *, of_dataset: bool, given_dicts: bool, labels: bool
+        self,
+        transforms: Sequence[Any],
+        keys: tuple[str, str, Any],
+        *,
+        of_dataset: bool,
+        given_dicts: bool,
+        labels: bool,
     ) -> None:
         steps = list(_flattened(transforms))
         cut = next((n for n, step in enumerate(steps) if _is_random(step)), len(steps))
@@ -58,7 +64,8 @@ class Preprocessing:
             given_dicts and not any(isinstance(step, Transform) for step in steps)
         )
         listed = any(isinstance(step, MapTransform) and keys[1] in step.keys for step in self.steps)
-        self._seen = keys if self.on_dicts and (labels or listed) else keys[:1]
+        self._seen: tuple[str, ...] = keys[: 2 if self.on_dicts and (labels or listed) else 1]
+        self._seen += keys[2:] * self.on_dicts
         outer = next((each for each in transforms if isinstance(each, Compose)), Compose())
         self.lazy, self.overrides = outer.lazy, outer.overrides
 
@@ -66,8 +73,8 @@ class Preprocessing:
         """``item`` after the steps. A file that no step needs stays a path."""
         if not self.steps:
             return item
-        image_key, label_key = self.keys
-        steps = self.steps if label_key in item else [_sparing(step, label_key) for step in self.steps]
+        image_key, *optional = self.keys
+        steps = [_sparing(step, {key for key in optional if key not in item}) for step in self.steps]
         with _tracking_metadata():
             item = item | {key: self._prepared(item[key], key) for key in self._seen if key in item}
             given = item if self.on_dicts else item[image_key]
@@ -121,9 +128,9 @@ def _listed(steps: Sequence[Callable]) -> str:
     return ", ".join(getattr(step, "__name__", type(step).__name__) for step in steps) or "none"
 
 
-def _sparing(step: Callable, key: str) -> Callable:
-    """A step that does not ask for ``key``. It is a copy, since a loader's threads may be using the original."""
-    if isinstance(step, MapTransform) and key in step.keys:
+def _sparing(step: Callable, keys: set[str]) -> Callable:
+    """A step that does not ask for ``keys``. It is a copy, since a loader's threads may be using the original."""
+    if isinstance(step, MapTransform) and keys & set(step.keys):
         step = copy.copy(step)
         step.allow_missing_keys = True
     return step

@@ -31,6 +31,8 @@ class Scan:
         label: (*label_grid.shape) int32 classes, with background 0.
         label_grid: where the label's voxels lie.
         label_source: the label as it was given or read, with its channels and its metadata.
+        mask: a path or an image that is zero where the scan is not to be compared.
+        label_affine: where that lies if it has the image's shape and another header.
         scan_id: its id, if the cohort has an ``id_key``.
         group: its class, as ``group_name`` writes it.
     """
@@ -42,6 +44,8 @@ class Scan:
     label: Tensor | None = None
     label_grid: Grid | None = None
     label_source: Image | None = None
+    mask: Any = None
+    label_affine: LabelAffine = None
     scan_id: str | None = None
     group: str | None = None
 
@@ -71,10 +75,7 @@ def as_scan(image: Any, name: str = "the image", label: Any = None, label_affine
     """
     name = files.first_path(image, name)
     scan = _checked(load_image(image, name), name)
-    if label is None:
-        return scan
-    name = files.first_path(label) or file_name(label, f"the label of {name}")
-    return _labelled(scan, load_image(label, name, "label"), name, label_affine)
+    return scan if label is None else with_label(scan, label, f"the label of {name}", label_affine)
 
 
 def load_image(image: Any, name: str, kind: files.Kind = None) -> Image:
@@ -111,7 +112,10 @@ def _checked(image: Image, name: str) -> Scan:
     return Scan(name, values, grid, image)
 
 
-def _labelled(scan: Scan, label: Image, name: str, label_affine: LabelAffine) -> Scan:
+def with_label(scan: Scan, label: Any, name: str, label_affine: LabelAffine) -> Scan:
+    """The scan with a label, which is given as to ``as_scan``."""
+    name = files.first_path(label) or file_name(label, name)
+    label = load_image(label, name, "label")
     if not isinstance(label, MetaTensor) and label.shape == scan.grid.shape:
         label = label[None]
     try:

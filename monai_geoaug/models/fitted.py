@@ -5,7 +5,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, override
+from typing import Any, Self, cast, override
 
 import numpy as np
 import torch
@@ -84,7 +84,9 @@ class FittedModel(Model):
 
     @override
     def fault(self, tie: Tie) -> str:
-        return self.fitted.fault(tie.group, tie.pose, tie.score) or super().fault(tie)
+        if not tie.score:
+            return super().fault(tie)
+        return self.fitted.fault(tie.group, tie.pose, tie.score) or "its edges do not agree with the template's"
 
     def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         return self._path_to(tie, *self._target(tie, rng, num_targets, blind), t)
@@ -141,7 +143,7 @@ class FittedModel(Model):
         self, data: Any, transform: Any = None, image_key: str | None = None, *, fold: Fold = "all"
     ) -> Cohort:
         """The scans of ``data`` without their labels or classes, under the ids that this model knows them by."""
-        options = replace(self.fitted.options, class_key=None, id_key=self._id_key_in(data))
+        options = replace(self.fitted.options, class_key=None, mask_key=None, id_key=self._id_key_in(data))
         return cohort_of(
             data, replace(options, image_key=image_key or options.image_key), transform, fold=fold, labels=False
         )
@@ -203,7 +205,7 @@ class FittedModel(Model):
             index=index,
             score=float(row.scores),
             labelled=bool(row.has_labels) or len(self.fitted.groups) > 1,
-            failed=bool(self.fitted.fault(int(row.groups), row.poses.numpy(), float(row.scores))),
+            failed=bool(self.fitted.fault_of(index)),
             momenta=row.momenta[None] if row.pair_momenta is None else row.pair_momenta,
             partners=NOTHING if row.pair_partners is None else row.pair_partners,
             maps=NOTHING if row.maps is None else row.maps,
@@ -293,7 +295,7 @@ class FittedModel(Model):
             group=group,
             score=score,
             labelled=labelled,
-            failed=bool(self.fitted.fault(group, pose, score)),
+            failed=bool(self.fitted.fault(group, pose, score, float(cast(Tensor, found.confidences)))),
             momenta=found.momenta,
         )
 

@@ -81,6 +81,7 @@ class GeodesicSubspace(FittedModel):
         image_key: str = "image",
         label_key: str = "label",
         label_affine: LabelAffine = None,
+        mask_key: str | None = None,
         id_key: str | None = None,
         class_key: str | None = None,
         channel: int | None = None,
@@ -107,6 +108,7 @@ class GeodesicSubspace(FittedModel):
             label_key: where it has its segmentation. Labels guide registration where they correspond.
             label_affine: for a label with its image's shape and another header: ``"image"`` if it lies on the image
                 voxel for voxel, or ``"own"`` if its header is right. Without it, such a label is an error.
+            mask_key: where it has a mask, if it has one. The scan is not compared where that is zero.
             id_key: where it has a unique id, for scans that have no file to be recognised by.
             class_key: where it has its class. Each class gets its own template and its own variation.
             channel: which channel to register; by default the first, or a colour picture's brightness.

@@ -147,13 +147,15 @@ def _check_scans(tensors: Mapping[str, Tensor], space: ShapeSpace, count: int, g
         **dict.fromkeys(("view_affines", "poses"), Spec(torch.float64, (dims + 1, dims + 1))),
         **dict.fromkeys(("momenta", "blind_momenta"), Spec(torch.float32, momentum, *bounds)),
     }
+    if "scans.confidences" in tensors:
+        rows["confidences"] = rows["scores"]
     if "scans.signatures" in tensors:
         rows["signatures"] = Spec(torch.float16, tuple(signature.blank(dims).shape), -1, 1)
     if "scans.pair_momenta" in tensors:
         logs = tensors["scans.pair_partners"]
         rows["pair_partners"] = Spec(torch.float32, (range(1, 1000), dims, dims), *bounds)
         rows["pair_momenta"] = Spec(torch.float32, (*logs.shape[1:2], *momentum), *bounds)
-        _require(logs.numel(), "scans.pair_partners is empty")
+        _require(logs.numel() or not count, "scans.pair_partners is empty")
         absent = logs.isnan().flatten(2).all(2)
         _require(not absent.all(1).any(), "scans.pair_partners leaves a scan without a partner")
         tensors = {**tensors, "scans.pair_partners": logs.masked_fill(absent.view(*absent.shape, 1, 1), 0)}
@@ -176,7 +178,11 @@ def _check_fit(config: Any, tensors: Mapping[str, Tensor], least_targets: int) -
         "typical_scores": _list(_number(-10, 10), groups, groups),
         "label_identities": _list(_optional(_TEXT), count, count),
     }
-    _check_config(config, counted)
+    _check_config(
+        config,
+        counted | {"typical_confidences": counted["typical_scores"]} if "typical_confidences" in config else counted,
+    )
+    _require(isinstance(config["options"].get("mask_key", ""), str | int), "its mask_key is no key")
     space, *_ = [_space(config, tensors, n) for n in range(groups)]
     _check_scans(tensors, space, count, groups)
     targets = tensors["scans.groups"][tensors["scans.targets"]].bincount(minlength=groups)
@@ -214,9 +220,8 @@ def check_state(kind: str, state: State) -> None:
         _check_tensors(tensors, specs)
     else:
         space = _check_fit(config, tensors, 2)
-    if kind != "subspace":
-        _require("scans.pair_momenta" not in tensors, "it has scans.pair_momenta, as only a subspace may")
     if kind == "mgaug":
+        _require("scans.pair_momenta" not in tensors, "it has scans.pair_momenta, as only a subspace may")
         _check_config(config["recipe"], _RECIPE)
         for n, (only, _) in enumerate(zip(config["recipe"]["only"], config["templates"], strict=True)):
             modes = _check_network(tensors, f"network.{n}.", space)
@@ -231,8 +236,9 @@ def _check_lattices(fit: FittedCohort) -> None:
     cells = np.linalg.norm(views[:, :-1, :-1], axis=1) * fit.scans.view_shapes.numpy() / cell
     odd = (np.maximum(cells, 1).prod(1) > _MOST_DRAWN_CELLS) | (np.minimum(cells, 1).prod(1) < 1 / _MOST_THINNESS)
     for row in np.flatnonzero(odd):
-        failed = fit.fault(groups[row], poses[row], float(fit.scans.scores[row]))
-        _require(failed, f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells")
+        _require(
+            fit.fault_of(row), f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells"
+        )
 
 
 def check_draws(model: Model) -> None:

@@ -34,6 +34,7 @@ class RegistrationSettings:
         label_weight: the weight of the labels' overlap, where both scans have labels. Zero ignores labels.
         window: the sigma of the local correlation's window, in voxels of each level.
         evaluations: the most gradient evaluations at each level, coarsest first. Each level doubles the resolution.
+            For a pair, the last sets the steps of the flow that takes that level's place.
     """
 
     similarity: Similarity = "lncc"
@@ -116,14 +117,14 @@ def _match_level(
     return minimise(objective, momenta, evaluations=evaluations, reach=0.3 * grid.spacing.min() / space.size)
 
 
-def match(
+def descend(
     moving: RegistrationImage,
     fixed_batch: Sequence[RegistrationImage],
     scales: Sequence[Level],
     settings: RegistrationSettings,
     start: Tensor | None = None,
 ) -> Tensor:
-    """The (batch, dims, *band) momenta whose geodesics carry ``moving`` onto each of ``fixed_batch``, without a fold.
+    """The (batch, dims, *band) momenta whose geodesics carry ``moving`` onto each of ``fixed_batch``.
 
     All are in one world already: see ``align``.
     """
@@ -132,6 +133,18 @@ def match(
     )
     for level in scales:
         momenta = _match_level(moving, fixed_batch, level, level.space.adopt(momenta), settings)
+    return momenta
+
+
+def match(
+    moving: RegistrationImage,
+    fixed_batch: Sequence[RegistrationImage],
+    scales: Sequence[Level],
+    settings: RegistrationSettings,
+    start: Tensor | None = None,
+) -> Tensor:
+    """``descend``, to momenta whose lattice maps do not fold."""
+    momenta = descend(moving, fixed_batch, scales, settings, start)
     return torch.stack([unfolded(scales[-1].space, momentum) for momentum in momenta])
 
 

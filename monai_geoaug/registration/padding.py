@@ -4,18 +4,21 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import spatial
+from scipy import ndimage, spatial
 
 type Box = tuple[slice, ...]
 
 _ROUNDING = 1e-5  # Interpolation leaves a constant constant only to about this share.
 _LAYERS = 4  # The scanner may pad, and then each program after it.
 _LEAST_SIDE = 24  # Voxels. Anything smaller is a circle and a polygon to within one voxel.
+_EXACT_SIDE = 96  # Below this, so may a round organ be, and only what spans its image is taken for a view.
 _LEAST_SHARE = 0.4  # Of each side: a view that was turned fills more of its image, and a stroke less.
 _ON_OUTLINE = 0.9
 _MOST_BLENDED = 3  # Layers of voxels in which resampling has mixed the padding with the scan.
 _RIM = 2  # As many, for an edge that does not run along the voxels.
-_FLAT_FACE = {2: 0.6, 3: 0.3}  # By dimensions: more of its box's face than anything round touches.
+_FLAT_FACE = 0.3  # More of its box's face than anything round touches.
+_LEAST_FAN = 128  # Pixels across.
+_RUNS_OFF = 0.2  # Of one side.
 _TONES = 4
 _POINTS = 2000
 
@@ -87,12 +90,12 @@ def _from_outside(blank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return outside, np.concatenate(ends)
 
 
-def _is_circle(points: np.ndarray, least_radius: float) -> bool:
+def _is_circle(points: np.ndarray, least_radius: float, tolerance: float) -> bool:
     terms = np.column_stack([2 * points, np.ones(len(points))])
     centre = np.linalg.lstsq(terms, np.square(points).sum(1))[0][:2]
     radii = np.linalg.norm(points - centre, axis=1)
     radius = np.median(radii)
-    return bool(radius > least_radius and np.mean(np.abs(radii - radius) < 1) > _ON_OUTLINE)
+    return bool(radius > least_radius and np.mean(np.abs(radii - radius) < tolerance) > _ON_OUTLINE)
 
 
 def _is_turned_box(points: np.ndarray, corners: np.ndarray) -> bool:
@@ -109,10 +112,14 @@ def _is_edge_of_view(outside: np.ndarray, ends: np.ndarray, shape: tuple[int, ..
     """Whether an outline is a scanner's circle, or a box that was turned. No anatomy is as exact as those."""
     if sorted(outside.shape)[-2] < _LEAST_SIDE or (~outside).sum() < _LEAST_SHARE**outside.ndim * np.prod(shape):
         return False
+    small = sorted(outside.shape)[-2] < _EXACT_SIDE
+    share, tolerance = (0.44, 0.55) if small else (0.35, 1.0)
     ends = sampled(ends, _POINTS).astype(float)
     for axes in map(list, itertools.combinations(range(outside.ndim), 2)):
-        if _is_circle(ends[:, axes], 0.35 * min(shape[axis] for axis in axes)):
+        if _is_circle(ends[:, axes], share * min(shape[axis] for axis in axes), tolerance):
             return True
+    if small and sum(inner >= outer - 2 for inner, outer in zip(outside.shape, shape, strict=True)) < 2:
+        return False
     corners = np.array(list(itertools.product(*((0, size - 1) for size in outside.shape))))
     return len(ends) > _LEAST_SIDE and _is_turned_box(ends, corners[~outside[tuple(corners.T)]])
 
@@ -134,7 +141,7 @@ def _cut_faces(filled: np.ndarray, box: Box, shape: tuple[int, ...]) -> Box:
     """The box of the ``filled`` voxels, opened to the image's faces wherever they round off and do not end flat."""
     spans = []
     for axis, span in enumerate(box):
-        first, last = (np.take(filled, end, axis).mean() > _FLAT_FACE[filled.ndim] for end in (0, -1))
+        first, last = (np.take(filled, end, axis).mean() > _FLAT_FACE for end in (0, -1))
         spans.append(slice(span.start if first else 0, span.stop if last else shape[axis]))
     return tuple(spans)
 
@@ -157,7 +164,9 @@ def _within(image: np.ndarray, padding: np.ndarray, value: float) -> View | None
     if not boxed and _is_edge_of_view(outside, ends, image.shape):
         outside = np.pad(outside, margins(box, image.shape), constant_values=True)
         return View(box, ~dilated(~dilated(outside, _RIM + 1))[box])  # Opened, since a tip is all blended.
-    if image.ndim == 2 and not boxed and (outside.mean() > 0.5 or min(outside.shape) < _LEAST_SIDE):
+    if image.ndim == 2 and not (
+        boxed and (value or outside.size > _LEAST_SHARE**2 * image.size or min(outside.shape) >= 2 * _LEAST_SIDE)
+    ):
         return None  # A stroke may well be straight.
     box = _unblended(image, _cut_faces(~outside | padding[box], box, image.shape), value)
     return None if image[box].shape == image.shape else View(box, padding[box])
@@ -178,3 +187,16 @@ def field_of_view(image: np.ndarray) -> View:
 def continued(image: np.ndarray, padding: np.ndarray) -> np.ndarray:
     """The image with what is typical of its rim in place of the padding, so that a blur finds little edge there."""
     return np.where(padding, np.median(image[dilated(padding) & ~padding]), image) if padding.any() else image
+
+
+def surround(image: np.ndarray, padding: np.ndarray) -> np.ndarray:
+    """The black around a picture that runs off its page, as an ultrasound's fan does. That outline is no anatomy's."""
+    if image.ndim == 2 and min(image.shape) >= _LEAST_FAN and not padding.any():
+        black = dilated(~dilated(image != image.min(), _RIM), _RIM)
+        sides = [1 - np.take(black, end, axis).mean() for axis in (0, 1) for end in (0, -1)]
+        if max(sides) > _RUNS_OFF and not is_drawing(image.ravel()):
+            parts = ndimage.label(black)[0]
+            outer = np.isin(parts, [*parts[[0, -1]].ravel(), *parts[:, [0, -1]].ravel()]) & black
+            if outer.mean() < 0.6:
+                return dilated(outer, _RIM)
+    return padding

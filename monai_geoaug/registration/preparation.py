@@ -2,13 +2,25 @@
 
 import itertools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from monai_geoaug.geometry import Grid
 from monai_geoaug.io import Scan
-from monai_geoaug.registration.padding import continued, dilated, equal, field_of_view, is_drawing, margins, sampled
+from monai_geoaug.io.scan import with_label
+from monai_geoaug.registration.padding import (
+    Box,
+    continued,
+    dilated,
+    equal,
+    field_of_view,
+    is_drawing,
+    margins,
+    sampled,
+    surround,
+)
 from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 _SAMPLES = 50_000
@@ -55,14 +67,31 @@ def _normalised(image: np.ndarray, padding: np.ndarray, background: np.ndarray |
     return result
 
 
+def _masked(scan: Scan, box: Box, padding: np.ndarray) -> np.ndarray:
+    """The padding in a box of the scan, with what lies outside the mask."""
+    name = f"the mask of {scan.name}"
+    masked = with_label(scan, scan.mask, name, scan.label_affine)
+    inside = Volume(cast(torch.Tensor, masked.label)[None] != 0, cast(Grid, masked.label_grid))
+    kept, in_view = inside.resample(scan.grid, mode="nearest")
+    padding = padding | ~(kept[0] & in_view).numpy()[box]
+    if padding.all():
+        raise ValueError(f"There is nothing to register in {name}. A mask must not be zero where the anatomy is.")
+    return padding
+
+
 def registration_image(
     scan: Scan, channel: int | None = None, device: Any = None, lesion_labels: Collection[int] = ()
 ) -> RegistrationImage:
-    """One channel of a scan, with its labels. Lesions are no class of those, and like padding are not compared."""
+    """One channel of a scan, with its labels. Lesions are no class of those, and like padding are not compared.
+
+    Nor is anything where the scan's mask is zero.
+    """
     values = scan.channel(channel).numpy()
     box, padding = field_of_view(values)
     border = margins(box, values.shape)
-    values, background = values[box], _background(values[box], padding)
+    values = values[box]
+    padding = surround(values, padding) if scan.mask is None else _masked(scan, box, padding)
+    background = _background(values, padding)
     image = np.pad(continued(_normalised(values, padding, background), padding), border, "edge")
     excluded, label = np.pad(padding, border, constant_values=True), None
     if scan.label is not None and scan.label_grid is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from monai_geoaug import kernels
 from monai_geoaug.geometry.filters import gaussian_windows
 
 type Similarity = Literal["lncc", "ssd", "mi"]
+type Window = float | np.ndarray
+"""A sigma in voxels, or one for each axis."""
 type Loss = Callable[[Tensor], Tensor]
 """From (batch, *spatial) images to (batch,) values, lower for a better match."""
 
@@ -30,12 +33,13 @@ def correlation(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
     return _mean(left * right, weight) / (_mean(left**2, weight) * _mean(right**2, weight)).sqrt().clamp(min=1e-9)
 
 
-def _in_windows(fixed: Tensor, weight: Tensor, window: float) -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
+def _in_windows(fixed: Tensor, weight: Tensor, window: Window) -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
     """The windows' matrices, then each window's inverse mass, mean, variance, and mass as far as it has structure.
 
     Windows overlap so much that one in every ``1.5 * window`` voxels along an axis is enough.
     """
-    matrices = [gaussian_windows(n, max(round(n / (1.5 * window)), 1), window, fixed) for n in fixed.shape[1:]]
+    axes = zip(fixed.shape[1:], np.broadcast_to(window, fixed.ndim - 1).tolist(), strict=True)
+    matrices = [gaussian_windows(n, min(max(round(n / (1.5 * sigma)), 1), n), sigma, fixed) for n, sigma in axes]
     mass, total, squares = kernels.along_axes(torch.stack([weight, weight * fixed, weight * fixed**2]), matrices)
     scale = 1 / mass.clamp(min=1e-3)
     mean = total * scale
@@ -43,13 +47,13 @@ def _in_windows(fixed: Tensor, weight: Tensor, window: float) -> tuple[list[Tens
     return matrices, scale, mean, variance, mass * (1 - _FLAT / variance)
 
 
-def missing_structure(fixed: Tensor, warped: Tensor, weight: Tensor, window: float) -> Tensor:
+def missing_structure(fixed: Tensor, warped: Tensor, weight: Tensor, window: Window) -> Tensor:
     """For each of a batch, the share of the warped image's clear structure that lies where the fixed one is flat."""
     (*_, own, _), (*_, expected, say) = (_in_windows(image, weight, window) for image in (fixed, warped))
     return _mean(own < _NEARLY_FLAT, say * (expected > _CLEAR))
 
 
-def local_correlation(fixed: Tensor, weight: Tensor, window: float) -> Loss:
+def local_correlation(fixed: Tensor, weight: Tensor, window: Window) -> Loss:
     """Negated correlation in Gaussian windows of ``window`` voxels, averaged where the fixed image has structure."""
     matrices, scale, mean, variance, say = _in_windows(fixed, weight, window)
     say = -say * variance.rsqrt() / say.sum(tuple(range(1, say.ndim)), keepdim=True).clamp(min=1e-6)
@@ -65,13 +69,13 @@ def local_correlation(fixed: Tensor, weight: Tensor, window: float) -> Loss:
     return loss
 
 
-def squared_difference(fixed: Tensor, weight: Tensor, window: float) -> Loss:
+def squared_difference(fixed: Tensor, weight: Tensor, window: Window) -> Loss:
     """The mean squared difference, relative to the fixed image's variance."""
     variance = _mean(fixed**2, weight) - _mean(fixed, weight) ** 2 + _FLAT
     return lambda warped: _mean((warped - fixed) ** 2, weight) * (_SQUARES_WEIGHT / variance)
 
 
-def mutual_information(fixed: Tensor, weight: Tensor, window: float) -> Loss:
+def mutual_information(fixed: Tensor, weight: Tensor, window: Window) -> Loss:
     """Negated mutual information, from a joint histogram that is smooth in the warped image's values."""
     rows = (fixed.flatten(1) * (_BINS - 1)).round().long().clamp(0, _BINS - 1) * _BINS
     shares = weight.flatten(1) / weight.flatten(1).sum(1, keepdim=True).clamp(min=1e-6)
@@ -93,6 +97,6 @@ def mutual_information(fixed: Tensor, weight: Tensor, window: float) -> Loss:
     return loss
 
 
-MEASURES: frozendict[str, Callable[[Tensor, Tensor, float], Loss]] = frozendict(
+MEASURES: frozendict[str, Callable[[Tensor, Tensor, Window], Loss]] = frozendict(
     lncc=local_correlation, ssd=squared_difference, mi=mutual_information
 )

@@ -105,3 +105,8 @@ def test_a_stroke_keeps_its_page(page):
     subject = registration_image(as_scan(MetaTensor(np.abs(page - ink)[None])))
     assert subject.mask is None
     np.testing.assert_allclose(subject.image.values[0], np.abs(page - ink), atol=0.05)
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (48, 44), (128, 128)])
+def test_round_anatomy_on_black_is_no_field_of_view(shape):
+    assert all(registration_image(as_scan(phantom(seed, shape)["image"])).mask is None for seed in range(8))

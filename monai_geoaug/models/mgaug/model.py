@@ -87,6 +87,7 @@ class MGAug(FittedModel):
         image_key: str = "image",
         label_key: str = "label",
         label_affine: LabelAffine = None,
+        mask_key: str | None = None,
         id_key: str | None = None,
         class_key: str | None = None,
         channel: int | None = None,
