@@ -139,7 +139,7 @@ class FittedCohort:
 
     @functools.cached_property
     def pose_logs(self) -> np.ndarray:
-        return np.array([affine.log(pose[:-1, :-1]) for pose in self.scans.poses.numpy()])
+        return np.array([affine.shape_log(pose) for pose in self.scans.poses.numpy()])
 
     @functools.cached_property
     def targets(self) -> list[np.ndarray]:

@@ -140,6 +140,7 @@ class CohortFitter:
                 scans = with_rows(scans, len(self.cohort), rows, found)
                 identities.update(zip(rows, names, strict=True))
                 channels |= counts
+                del found  # Or it would outlive the next batch.
             self._guide_all(atlas, own, scans)
         fit = FittedCohort(
             options=self.options,

@@ -38,7 +38,7 @@ def _towards(
     atlas: Atlas, scan: RegistrationImage, pose: Tensor, partner: RegistrationImage, partner_pose: Tensor
 ) -> Partners:
     moving, fixed = in_frame([scan, partner], torch.stack([pose, partner_pose]))
-    log = torch.from_numpy(affine.log(partner_pose.numpy()[:-1, :-1]))
+    log = torch.from_numpy(affine.shape_log(partner_pose.numpy()))
     return Partners(match(moving, [fixed], atlas.levels, atlas.settings).cpu(), log)
 
 

@@ -43,15 +43,15 @@ class GeodesicPath(NamedTuple):
             tie.derived["unposed"] = np.linalg.inv(tie.pose)
         if self.log_affine_rate is None:
             return tie.derived["unposed"]
-        if "rest" not in tie.derived:  # What the logarithm leaves out of a pose that turns by half a circle.
+        if "rest" not in tie.derived:  # What the logarithm leaves out of a pose that turns far.
             tie.derived["rest"] = (
-                tie.derived["unposed"][:-1, :-1] @ affine.exp(pose_log(tie)),
+                affine.exp(pose_log(tie)) @ tie.derived["unposed"][:-1, :-1],
                 transform_points(tie.pose, centre),
             )
         change, (rest, anchor) = self.t * self.log_affine_rate, tie.derived["rest"]
         if np.vdot(change, change) > _MOST_LOG_STRETCH**2:
             change *= min(1, _MOST_LOG_STRETCH / (np.abs(np.linalg.eigvalsh(change + change.T)).max() / 2 + 1e-12))
-        linear = rest.dot(affine.exp(-(pose_log(tie) + change)))
+        linear = affine.exp(-(pose_log(tie) + change)).dot(rest)
         return homogeneous(linear, centre - linear.dot(anchor))
 
     def lattice_for(self, grid: Grid) -> Grid:

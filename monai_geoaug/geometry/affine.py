@@ -8,6 +8,7 @@ lazy from scipy.spatial.transform import Rotation
 
 _IDENTITIES = {2: np.eye(2), 3: np.eye(3)}
 _HALF_TURN = math.pi - 0.01  # Any closer, and the least stretch makes the logarithm huge.
+_TILTS = math.radians(20), math.radians(45)
 _PARALLEL = 1e-5  # Eigenvectors that span less volume than this are no basis, as with a shear.
 
 
@@ -34,6 +35,21 @@ def log(linear: np.ndarray) -> np.ndarray:
     if abs(np.linalg.det(vectors)) < _PARALLEL:
         return scipy.linalg.logm(np.asarray(linear, float)).real
     return ((vectors * logs) @ np.linalg.inv(vectors)).real
+
+
+def shape_log(pose: np.ndarray) -> np.ndarray:
+    """The logarithm in which poses are mixed: size, proportions and a small tilt, in the template's frame.
+
+    A large turn says how the scan was taken, and nothing of its patient, so it counts less the larger it is.
+    """
+    linear = pose[:-1, :-1]
+    left, _, right = np.linalg.svd(linear)
+    dims, turn = len(linear), np.eye(3)
+    turn[:dims, :dims] = left @ right
+    if (angle := math.acos(np.clip((np.trace(turn) - 1) / 2, -1, 1))) <= _TILTS[0]:
+        return log(linear)
+    kept = np.interp(angle, _TILTS, [_TILTS[0], 0]) / angle
+    return log((Rotation.from_matrix(turn) ** (kept - 1)).as_matrix()[:dims, :dims] @ linear)
 
 
 def _polar_log(linear: np.ndarray) -> np.ndarray:

@@ -105,6 +105,10 @@ def propagate_labels(
         The unlabelled scans' dictionaries, each with a label on its image's grid, stored as the true labels are.
         Scans that cannot be registered are left out, with a warning.
 
+    Raises:
+        ValueError: no scan has a label, a class does not carry over between the labelled scans, or none of the others
+            registers.
+
     Example::
 
         train_files = labelled + propagate_labels(labelled + unlabelled, "propagated")

@@ -235,7 +235,7 @@ def _check_lattices(fit: FittedCohort) -> None:
     cell = np.linalg.norm((poses @ lattices)[:, :-1, :-1], axis=1).mean(1, keepdims=True)
     cells = np.linalg.norm(views[:, :-1, :-1], axis=1) * fit.scans.view_shapes.numpy() / cell
     odd = (np.maximum(cells, 1).prod(1) > _MOST_DRAWN_CELLS) | (np.minimum(cells, 1).prod(1) < 1 / _MOST_THINNESS)
-    for row in np.flatnonzero(odd):
+    for row in np.flatnonzero(odd).tolist():
         _require(
             fit.fault_of(row), f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells"
         )

@@ -144,5 +144,5 @@ def _unpacked(start: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def pose_log(tie: Tie) -> np.ndarray:
     if "log" not in tie.derived:
-        tie.derived["log"] = affine.log(tie.pose[:-1, :-1])
+        tie.derived["log"] = affine.shape_log(tie.pose)
     return tie.derived["log"]

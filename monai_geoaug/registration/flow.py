@@ -41,7 +41,7 @@ def flow(
     loss = MEASURES[settings.similarity](image[None], weight[None], _WINDOW * settings.window * voxel / grid.spacing)
     upsample = [linear_windows(*sizes, image) for sizes in zip(lattice.shape, grid.shape, strict=True)]
     to_voxels = homogeneous((source.grid.world_to_voxel @ lattice.voxel_to_world)[:-1, :-1])
-    unmoved, thin = source.locate(grid), lattice.spacing.min() / lattice.spacing
+    unmoved, thin = source.map_grid(grid), lattice.spacing.min() / lattice.spacing
     narrow, broad, unit = (
         [gaussian_windows(n, n, sigma * share, image) for n, share in zip(lattice.shape, thin, strict=True)]
         for sigma in (_NARROW, _BROAD, 1.0)

@@ -35,6 +35,13 @@ class RegistrationSettings:
         window: the sigma of the local correlation's window, in voxels of each level.
         evaluations: the most gradient evaluations at each level, coarsest first. Each level doubles the resolution.
             For a pair, the last sets the steps of the flow that takes that level's place.
+
+    Raises:
+        ValueError: a setting is out of range.
+
+    Example::
+
+        register("ct.nii.gz", "mri.nii.gz", settings=RegistrationSettings(similarity="mi"))
     """
 
     similarity: Similarity = "lncc"

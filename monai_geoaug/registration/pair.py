@@ -61,6 +61,9 @@ def register(
     Returns:
         The deformation that carries ``moving``, or its labels, onto the grid of ``fixed``.
 
+    Raises:
+        ValueError: a scan cannot be read, is constant or not finite, or the two differ in dimensions.
+
     Example::
 
         deformation = register("a.nii.gz", "b.nii.gz")

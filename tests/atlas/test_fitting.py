@@ -48,7 +48,7 @@ def test_bad_files_are_named_with_their_fault(files, files_2d, tmp_path):
     for item, message in (
         (tmp_path / "text.nii.gz", r"text\.nii\.gz"),
         (holed, r"holed\.nii has .* NaN"),
-        ({**files[0], "label": far}, r"far\.nii do not overlap"),
+        ({**files[0], "label": far}, r"far\.nii has the shape of its image but another header"),
         (files_2d[7], r"phantom_007.* is 2D"),
     ):
         with pytest.raises(ValueError, match=message):

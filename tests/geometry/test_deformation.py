@@ -91,7 +91,7 @@ def test_lps_and_ras_copies_of_a_scan_are_warped_alike():
     image = oblique()
     flipped = torch.diag(torch.tensor([-1.0, -1, 1, 1])).double() @ image.affine
     lps = MetaTensor(image.as_tensor(), meta={"affine": flipped, "space": "LPS"})
-    deformation = drawn(image).resample(Grid.of(image).window((2, 3, 1), (20, 20, 9)))
+    deformation = drawn(image).onto(Grid.of(image).window((2, 3, 1), (20, 20, 9)))
     torch.testing.assert_close(deformation(lps).as_tensor(), deformation(image).as_tensor())
     assert Grid.of(deformation(lps)).matches(deformation.target)
 
@@ -116,7 +116,7 @@ def test_bad_input_names_its_fault():
     deformation = drawn(oblique())
     with pytest.raises(ValueError, match="must have one spatial shape"):
         deformation(torch.zeros(1, 8, 8, 8))
-    with pytest.raises(ValueError, match="channels first"):
+    with pytest.raises(ValueError, match="channels come first"):
         deformation(torch.zeros(40, 48, 18))
     with pytest.raises(ValueError, match=r"\(N, 3\)"):
         deformation.map_points(np.zeros((4, 2)))

@@ -10,6 +10,7 @@ import torch
 from monai_geoaug import GeodesicAlignd, GeodesicSubspace, RandGeodesicDeformd, ShapeStatistics, load_model
 from monai_geoaug.io import storage
 from monai_geoaug.io.phantoms import phantom
+from monai_geoaug.models import loading
 
 
 @pytest.fixture
@@ -74,10 +75,10 @@ def test_an_unknown_name_lists_the_known_ones():
 
 @pytest.mark.parametrize("name", ["brain-t1", "hippocampus-mri"])
 def test_pretrained_models_are_small_anonymous_and_credited(name):
-    model, folder = load_model(name), Path(storage.__file__).parent / "pretrained"
+    model, folder = load_model(name), Path(loading.__file__).parent / "pretrained"
     assert (folder / f"{name}.safetensors").stat().st_size < 5e6
     assert model.fitted.identities == model.fitted.label_identities == []
-    assert not any(len(rows) for rows in model.fitted.scans.values())
+    assert not any(len(rows) for rows in model.fitted.scans if rows is not None)
     assert model.components <= model.cohort_size / 2
     assert "CC BY-SA" in model.card["licence"]
     assert (folder / f"{name}.md").read_text().split("## Cases seen")[1].count(",") == model.cohort_size - 1

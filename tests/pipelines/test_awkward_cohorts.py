@@ -30,13 +30,15 @@ def test_a_fit_undoes_the_variation_that_was_planted(data_dir, tmp_path, names):
         cohort.append({key: tmp_path / f"{key} é {n}{output_suffix(path)}" for key, path in original.items()})
         for key, volume in volumes.items():
             write_like(change(volume, "label" if key == "label" else "bilinear"), original[key], cohort[-1][key])
-    model = GeodesicSubspace.fit(cohort, progress=False)
+    # The DICOM series' label is stored the other way up, under a true header.
+    options = {"label_affine": "own"} if "dicom" in names["image"] else {}
+    model = GeodesicSubspace.fit(cohort, progress=False, **options)
     source, target = (read_image(item["image"]).float() for item in cohort[1:])
     reached = model.towards(source, target)(source)
     assert (reached - target).abs().mean() < 0.7 * (source - target).abs().mean()
     keys = list(names)
     loaded = mt.Compose([mt.LoadImaged(keys), mt.EnsureChannelFirstd(keys)])(cohort[1])
-    assert not torch.equal(RandGeodesicDeformd(keys, model, 1.0)(loaded)["image"], loaded["image"])
+    assert not torch.equal(RandGeodesicDeformd(keys, model, 1.0, **options)(loaded)["image"], loaded["image"])
 
 
 def test_one_slice_volumes_are_fitted_in_2d():

@@ -79,7 +79,7 @@ def test_a_template_is_built_from_scans_at_all_angles():
     ]
     places = [
         transform_points(np.linalg.solve(a, b), x)
-        for a, b, x in zip(fit.scans["poses"].numpy(), poses, bright, strict=True)
+        for a, b, x in zip(fit.scans.poses.numpy(), poses, bright, strict=True)
     ]
     assert np.std(places, 0).max() < 4  # Two pixels.
 

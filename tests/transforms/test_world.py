@@ -76,7 +76,7 @@ def test_cropped_finer_key_gets_the_image_s_deformation(scan, model):
 
 def test_in_memory_keys_on_different_grids_move_together():
     image = MetaTensor(noise(1, 20, 24, 16), oblique())
-    out = deform(mode="bilinear")(
+    out = deform(mode="bilinear", label_affine="own")(
         {"image": image, "label": MetaTensor(values(image).flip(1), mt.Flip(0)(image).affine)}
     )
     assert torch.allclose(values(out["image"]), values(out["label"]).flip(1), atol=1e-3)

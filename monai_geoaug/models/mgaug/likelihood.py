@@ -44,7 +44,7 @@ class Likelihood:
     def observe(self, scans: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Observations:
         fixed_batch = in_frame(self.atlas.as_seen(scans, poses), poses)
         images, weights = map(torch.stack, zip(*(fixed.resample(self.grid) for fixed in fixed_batch), strict=True))
-        logs = np.array([affine.log(pose[:-1, :-1]) for pose in poses.numpy()])
+        logs = np.array([affine.shape_log(pose) for pose in poses.numpy()])
         weights = weights * self.atlas.template.resample(self.grid)[1]
         return Observations(images, weights, packed(momenta.to(images), logs))
 

@@ -56,6 +56,8 @@ def shape_of(tie: Tie) -> Tensor:
 class MGAug(FittedModel):
     """Deforms a scan to a new shape, drawn from a mixture of Gaussians in a learned latent space.
 
+    Make one with ``fit`` or ``load_model``.
+
     Example::
 
         model = MGAug.fit(train_files)
@@ -111,6 +113,17 @@ class MGAug(FittedModel):
                 and keep the paper's metric, pass ``dataclasses.replace(MGAug.default_settings, ...)``.
             device: where to register and to train.
             cache_dir: a folder for registrations and checkpoints, from which an interrupted fit resumes.
+
+        Returns:
+            The model.
+
+        Raises:
+            ValueError: as for ``GeodesicSubspace.fit``, or there are more modes than scans.
+            FloatingPointError: training diverged.
+
+        Example::
+
+            model = MGAug.fit(train_files, num_modes=3)
         """
         count = None if num_modes == "auto" else whole("num_modes, unless it is 'auto',", num_modes, 1, MOST_MODES)
         if not isinstance(training, TrainingSettings | None):

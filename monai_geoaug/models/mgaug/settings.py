@@ -20,6 +20,13 @@ class TrainingSettings:
         epsilon_size: the dimensions of epsilon.
         hidden_size: the width of each hidden layer.
         max_modes: the most modes that ``num_modes="auto"`` tries.
+
+    Raises:
+        ValueError: a setting is out of range.
+
+    Example::
+
+        MGAug.fit(train_files, training=TrainingSettings(steps=500))
     """
 
     steps: int = 200

@@ -74,7 +74,7 @@ def test_with_squared_differences_the_image_term_is_equation_11(three_modes, pla
 
     pull = atlas.space.as_map(atlas.space.shoot(tie.momenta, 4).inverse[0])
     warped = kernels.sample(
-        kernels.Source(atlas.template.image.values), atlas.template.image.locate(likelihood.grid, pull)
+        kernels.Source(atlas.template.image.values), atlas.template.image.map_grid(likelihood.grid, pull)
     )
     expected = ((warped - scans.images).square() * scans.weights).sum() / (2 * 0.02**2)
     assert image.item() == pytest.approx(expected.item(), rel=0.01)

@@ -19,8 +19,8 @@ def test_the_encoder_gives_most_of_an_unseen_scans_momentum(three_modes):
     images = cohort(1, (2, 2, 2)).images
     subjects, atlas = [registration_image(as_scan(image)) for image in images], three_modes.fitted.atlases[0]
     registered = atlas.register(subjects)
-    guess = three_modes._first_guess(0, subjects, registered["poses"])
-    assert (guess - registered["momenta"]).norm() < 0.35 * registered["momenta"].norm()
+    guess = three_modes._first_guess(0, subjects, registered.poses)
+    assert (guess - registered.momenta).norm() < 0.35 * registered.momenta.norm()
 
 
 def test_a_fit_leaves_the_global_generators_alone_and_works_in_any_grad_mode(planted, quick):
