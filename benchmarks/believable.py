@@ -50,7 +50,7 @@ def _tile(sample: dict[str, Any]) -> np.ndarray:
         np.asarray(Image.fromarray(each.T).resize((_TILE, _TILE), how))
         for each, how in ((grey, Image.Resampling.BILINEAR), (label[..., at].astype("u1"), Image.Resampling.NEAREST))
     )
-    return np.where((label != ndimage.grey_erosion(label, 2))[..., None], np.uint8([255, 60, 60]), grey[..., None])
+    return np.where((label != ndimage.grey_erosion(label, 3))[..., None], np.uint8([255, 60, 60]), grey[..., None])
 
 
 def measured(name: str, model: FittedModel, scans: Sequence[dict[str, str]], draws: int, sheet: Path) -> list[Any]:

@@ -25,6 +25,7 @@ from monai_geoaug.registration.volume import RegistrationImage, Volume
 _LEAST_SHARES = {2: ((MOST_STRETCH[2], 0.3),), 3: ((1.4, 0.5), (MOST_STRETCH[3], 0.72))}
 # A cohort that is hard throughout lowers the confidence that is asked for, but not to what unrelated images reach.
 _CONFIDENT_SHARE, _HOPELESS = 0.8, 0.2
+_OF_VERSION_2 = "given_template", "typical_confidences", "reaches"
 _LEAST_SCORE = 0.03  # Low, because a small structure amid noise scores little however well it is registered.
 
 
@@ -95,6 +96,7 @@ class FittedCohort:
         label_identities: the fingerprint of each scan's label file.
         typical_scores: for each template, the median score of its scans.
         typical_confidences: likewise their confidence. A file of format version 1 has none, and goes by scores alone.
+        reaches: for each template, the length of the longest default draw. Version 1 has no such bound.
         channels: how many channels the scans had, or None if that varied.
         in_mm: whether any scan had an affine of its own.
         preprocessed: whether the scans went through a transform.
@@ -114,6 +116,7 @@ class FittedCohort:
     preprocessed: bool
     given_template: bool | None = None
     typical_confidences: list[float] | None = None
+    reaches: list[float] | None = None
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:
@@ -210,7 +213,7 @@ class FittedCohort:
             templates.append({"lattice": list(atlas.space.lattice.shape), "size": atlas.space.size})
         names: tuple[str, ...]
         names = "groups", "identities", "label_identities", "typical_scores", "channels", "in_mm", "preprocessed"
-        names += tuple(name for name in ("given_template", "typical_confidences") if getattr(self, name) is not None)
+        names += tuple(name for name in _OF_VERSION_2 if getattr(self, name) is not None)
         options = {**asdict(self.options), "settings": self.options.settings.config()}
         if options["mask_key"] is None:  # What a file of version 1 lacks must not change its fingerprint.
             del options["mask_key"]

@@ -145,6 +145,7 @@ class GeodesicTTAInferer(Inferer):
         self.num_samples, self.include_original, self.views_per_batch = num_samples, include_original, views_per_batch
         self.seed, self.num_targets = seed, num_targets or self.model.view_num_targets
         self.t_range = self.model.view_t_range if t_range is None else t_range
+        self._is_bounded = t_range is None
         self.device, self.progress = as_device(device), progress
         affine = AffineRanges(rotate_range, scale_range, translate_range)
         self.augmenter = Augmenter(
@@ -219,6 +220,8 @@ class GeodesicTTAInferer(Inferer):
     def _views(self, sample: Sample, rng: np.random.RandomState, count: int) -> list[Deformation]:
         tie = sample.location.tie
         paths = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
+        if self._is_bounded:
+            paths = (self.model.bounded(path, self.t_range[1]) for path in paths)
         draws = [views.shifted(self.augmenter.draw(sample, rng, path=path), rng) for path in paths]
         return [outcome.deformation for outcome in self.augmenter.integrate(draws, rng)]
 

@@ -154,7 +154,12 @@ class Model(ABC):
     ) -> GeodesicPath:
         """Make all of a draw's random choices, on the host."""
         low, high = self.t_range if t_range is None else t_range
-        return self._path(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
+        path = self._path(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
+        return self.bounded(path, high) if t_range is None else path
+
+    def bounded(self, path: GeodesicPath, most_t: float) -> GeodesicPath:
+        """A path from a default range of t that ends at ``most_t``, held to what this model's cohort allows."""
+        return path
 
     def sample(
         self,

@@ -18,6 +18,7 @@ from monai_geoaug.atlas.fitting import cohort_of
 from monai_geoaug.atlas.recognition import row_in, row_of, was_fitted
 from monai_geoaug.atlas.unseen import checked_scan, register_to_best
 from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.augment.reach import reach_of, within
 from monai_geoaug.execution.tables import rows_of
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, voxels
@@ -35,6 +36,7 @@ from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
 
 _TEMPLATE_PROBES = 600
+_TRIALS = 64
 _FALLBACK = RandomGeodesics()
 
 
@@ -81,6 +83,19 @@ class FittedModel(Model):
         if tie.failed:
             return _FALLBACK.draw(_FALLBACK.tie_of(tie.view), rng, t_range)
         return super().draw(tie, rng, t_range, num_targets, blind=blind)
+
+    @override
+    def bounded(self, path: GeodesicPath, most_t: float) -> GeodesicPath:
+        reaches = self.fitted.reaches
+        return within(path, reaches[path.tie.group], most_t) if reaches and path.tie.model == self.fingerprint else path
+
+    def _with_reaches(self) -> FittedCohort:
+        """This model's fit, with the bound on default draws that trials on its own scans suggest."""
+        rng, end, reaches = np.random.RandomState(0), [self.t_range[1]] * 2, []
+        for rows in self.fitted.targets:
+            tried = np.resize(rng.permutation(rows), min(len(rows) ** 2, _TRIALS)).tolist()
+            reaches.append(reach_of([self.draw(self.member(row), rng, end) for row in tried]))
+        return replace(self.fitted, reaches=reaches)
 
     @override
     def fault(self, tie: Tie) -> str:

@@ -142,8 +142,8 @@ class GeodesicSubspace(FittedModel):
             fitter = CohortFitter(cohort, options, executor, device)
             fitted = fitter.run(template)
             if strategy == "pairwise":
-                return cls(pairwise.paired(fitter, fitted), transform, cohort)
-        return cls(fitted, transform)
+                fitted = pairwise.paired(fitter, fitted)
+        return cls(cls(fitted)._with_reaches(), transform, cohort if strategy == "pairwise" else None)
 
     def _refit(self, data: Any, **arguments: Any) -> GeodesicSubspace:
         return self.fit(data, strategy=self.strategy, **arguments)

@@ -116,7 +116,7 @@ def _is_edge_of_view(outside: np.ndarray, ends: np.ndarray, shape: tuple[int, ..
     share, tolerance = (0.44, 0.55) if small else (0.35, 1.0)
     ends = sampled(ends, _POINTS).astype(float)
     for axes in map(list, itertools.combinations(range(outside.ndim), 2)):
-        if _is_circle(ends[:, axes], share * min(shape[axis] for axis in axes), tolerance):
+        if _is_circle(ends[:, axes], share * (max if small else min)(shape[axis] for axis in axes), tolerance):
             return True
     if small and sum(inner >= outer - 2 for inner, outer in zip(outside.shape, shape, strict=True)) < 2:
         return False

@@ -73,7 +73,7 @@ class RegistrationImage:
         image: one channel, on [0, 1].
         mask: from 0 to 1, where the image may be compared; everywhere in view if it is missing.
         label: one channel of integer classes, to guide the registration.
-        unmasked: like ``mask``, but also without a constant background, which may be where tissue was removed.
+        foreground_mask: like ``mask``, but also without a constant background, which may be where tissue was removed.
     """
 
     image: Volume
@@ -99,9 +99,9 @@ class RegistrationImage:
             return None
         if trusted[box := box_around(trusted)].shape == trusted.shape:
             return None
-        trust, foreground_mask = self.mask.cropped(box), self.foreground_mask and self.foreground_mask.cropped(box)
+        mask, foreground_mask = self.mask.cropped(box), self.foreground_mask and self.foreground_mask.cropped(box)
         return RegistrationImage(
-            self.image.cropped(box), None if trust.values.min() == 1 else trust, self.label, foreground_mask
+            self.image.cropped(box), None if mask.values.min() == 1 else mask, self.label, foreground_mask
         )
 
     def stripped(self) -> RegistrationImage:

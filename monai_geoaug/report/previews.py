@@ -128,9 +128,8 @@ def sampled(
 ) -> Iterator[Shown]:
     """The scan, and then independent draws."""
     yield original(case.scan)
-    low, high = model.t_range if t_range is None else t_range
     for _ in range(count):
-        yield _at(model, case, rng, rng.uniform(low, high), num_targets)
+        yield _at(model, case, rng, t_range, num_targets)
 
 
 def swept(
@@ -145,16 +144,19 @@ def swept(
     low, high = (min(model.t_range[0], 0), max(model.t_range[1], 0)) if t_range is None else t_range
     seed = rng.randint(2**31)
     for t in np.linspace(low, high, count).round(9).tolist():
-        yield _at(model, case, np.random.RandomState(seed), t, num_targets) if t else original(case.scan)
+        yield _at(model, case, np.random.RandomState(seed), (t, t), num_targets) if t else original(case.scan)
 
 
-def _at(model: Model, case: Case, rng: np.random.RandomState, t: float, num_targets: int | None) -> Shown:
-    augmenter, scan = Augmenter(model=model, t_range=(t, t), num_targets=num_targets), case.scan
+def _at(
+    model: Model, case: Case, rng: np.random.RandomState, t_range: Sequence[float] | None, num_targets: int | None
+) -> Shown:
+    augmenter, scan = Augmenter(model=model, t_range=t_range, num_targets=num_targets), case.scan
     items: dict[Hashable, Item] = {"image": Item(scan.image)}
     items |= {} if scan.label is None else {"label": Item(scan.label[None], "label")}
     grids = dict(zip(items, (scan.grid, scan.label_grid or scan.grid), strict=False))
-    (outcome,) = augmenter.integrate([augmenter.draw(Sample(items, grids, Location(case.tie, scan.grid)), rng)], rng)
+    draw = augmenter.draw(Sample(items, grids, Location(case.tie, scan.grid)), rng)
+    (outcome,) = augmenter.integrate([draw], rng)
     warped = augmenter.apply(as_batch(items), [augmenter.warps(grids, outcome.deformation)])
     label = warped["label"][0, 0] if "label" in warped else None
-    caption = f"t = {t:.2f}{', shortened' * outcome.shortened}".replace("-", "\N{MINUS SIGN}")
+    caption = f"t = {draw.path.t:.2f}{', shortened' * outcome.shortened}".replace("-", "\N{MINUS SIGN}")
     return Shown(caption, replace(scan, image=warped["image"][0], label=label), outcome.deformation)

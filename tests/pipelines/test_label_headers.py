@@ -26,8 +26,8 @@ KEYS = ["image", "label"]
 @pytest.fixture(params=[(1, 1, 1, 1), (-1, -1, 1, 1)], ids=["nibabel", "SimpleITK"])
 def bare(request, files, tmp_path):
     values = np.asarray(nibabel.load(files[0]["label"]).dataobj)
-    nibabel.save(nibabel.Nifti1Image(values, np.diag(request.param).astype(float)), tmp_path / "label.nii")
-    return {**files[0], "label": str(tmp_path / "label.nii")}
+    nibabel.save(nibabel.Nifti1Image(values, np.diag(request.param).astype(float)), tmp_path / "bare.nii")
+    return {**files[0], "label": str(tmp_path / "bare.nii")}
 
 
 def test_it_is_deformed_with_its_image_and_can_be_inverted(model, bare, load, scan):
@@ -134,7 +134,10 @@ def test_register_gives_the_fixed_grid_when_two_scans_share_a_header(scan):
 def test_a_label_s_history_or_mode_or_solitude_hides_no_header(model, damaged, bare, load, scan):
     deformation = model.sample(scan["image"], np.random.RandomState(0), t_range=(1, 1))
     expected, oriented = deformation(scan["label"], "label"), Orientationd(KEYS, "RAS", labels=None)
-    assert torch.equal(deformation(oriented(load(bare))["label"], "label"), expected)
+    assert torch.equal(
+        oriented.inverse({**(turned := oriented(load(bare))), "label": deformation(turned["label"], "label")})["label"],
+        expected,
+    )
     alone = RandGeodesicDeformd("label", model, 1, t_range=(1, 1))
     tie = {"geodesic_tie": model.tie(scan["image"]).to_tensor()}
     for call in (

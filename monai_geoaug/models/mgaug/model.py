@@ -135,7 +135,8 @@ class MGAug(FittedModel):
             fitter = CohortFitter(cohort, options, executor, device)
             fitted = fitter.run(template)
             networks = [learn(fitter, fitted, group, count, training) for group in range(len(fitted.groups))]
-        return cls(fitted, networks, Recipe(num_modes=count, training=training, only=[None] * len(networks)), transform)
+        recipe = Recipe(num_modes=count, training=training, only=[None] * len(networks))
+        return cls(cls(fitted, networks, recipe)._with_reaches(), networks, recipe, transform)
 
     def _refit(self, data: Any, **arguments: Any) -> MGAug:
         model = self.fit(data, num_modes=self.recipe.num_modes or "auto", training=self.recipe.training, **arguments)
