@@ -1,14 +1,24 @@
-"""The other libraries' deformations, each as a call on a dictionary of an image and its label."""
+"""The other libraries' deformations, each as a call on a dictionary of an image and its label, and ANTs."""
 
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import SimpleITK
 from monai import transforms
 
 from benchmarks.data import KEYS
 
 Call = Callable[[dict[str, Any]], Any]
 MODES = ["bilinear", "nearest"]
+_ANTS = ("antsRegistration", "antsApplyTransforms", "antsJointFusion")
 
 
 def in_monai(shape: Sequence[int], device: str | None = None) -> dict[str, Call]:
@@ -55,28 +65,79 @@ def torchio() -> Call:
     return call
 
 
-def syn(moving: str, fixed: str) -> Callable[[str], Any]:
-    """Register two files with ANTs SyN at its defaults, and return what carries a label file across."""
-    import ants
+def needs_ants(part: Callable[[], None]) -> Callable[[], None]:
+    """Skip a benchmark, saying why, where ANTs is not installed."""
 
-    still = ants.image_read(fixed)
-    maps = ants.registration(still, ants.image_read(moving), "SyN")["fwdtransforms"]
-    return lambda label: ants.apply_transforms(still, ants.image_read(label), maps, "genericLabel").numpy()
+    @functools.wraps(part)
+    def guarded() -> None:
+        if missing := [program for program in _ANTS if not shutil.which(program)]:
+            print(f"\nSkipped {part.__name__}: PATH lacks {', '.join(missing)}. conda-forge's ants package has them.")
+        else:
+            part()
+
+    return guarded
 
 
-def joint_fusion(labelled: Sequence[dict[str, str]], image: str, folder: str, **options: Any) -> Any:
-    """An image's labels from SyN and ANTs' joint label fusion, which runs only near the warped labels."""
-    import ants
+def _run(*command: object) -> None:
+    """Run one of the ANTs programs on one thread."""
+    environment = {**os.environ, "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": "1", "ANTS_RANDOM_SEED": "1"}
+    subprocess.run(list(map(str, command)), check=True, env=environment)
 
-    still, images, labels = ants.image_read(image).iMath("Normalize"), [], []
-    for item in labelled:
-        found = ants.registration(still, ants.image_read(item["image"]).iMath("Normalize"), "SyN")
-        images.append(found["warpedmovout"])
-        labels.append(
-            ants.apply_transforms(still, ants.image_read(item["label"]), found["fwdtransforms"], "genericLabel")
-        )
-    mask = still.new_image_like((sum(label.numpy() for label in labels) > 0).astype("float32")).iMath("MD", 1)
-    # It never chooses class 0 inside the mask, so the background becomes class 1.
-    shifted = [label + 1 for label in labels]
-    fused = ants.joint_label_fusion(still, mask, images, label_list=shifted, output_prefix=f"{folder}/", **options)
-    return (fused["segmentation"].numpy() - 1).clip(min=0)
+
+def _registered(moving: str | Path, fixed: str | Path, folder: str) -> Callable[[str | Path, str], SimpleITK.Image]:
+    """Run SyN at ANTsPy's defaults, and return what resamples a file through its maps with one of ANTs' interpolators."""
+    pair, dims = f"{fixed},{moving}", SimpleITK.ReadImage(fixed).GetDimension()
+    _run(
+        *("antsRegistration", "-d", dims, "-r", f"[{pair},1]", "-m", f"mattes[{pair},1,32,regular,0.2]"),
+        *("-t", "Affine[0.25]", "-c", "2100x1200x1200x0", "-s", "3x2x1x0", "-f", "4x2x2x1"),
+        *("-m", f"mattes[{pair},1,32]", "-t", "SyN[0.2,3,0]", "-c", "[40x20x0,1e-7,8]", "-s", "2x1x0", "-f", "4x2x1"),
+        *("-u", 0, "-z", 1, "--float", 1, "-o", f"{folder}/"),
+    )
+
+    def resample(path: str | Path, interpolator: str) -> SimpleITK.Image:
+        maps, result = ("-t", f"{folder}/1Warp.nii.gz", "-t", f"{folder}/0GenericAffine.mat"), f"{folder}/moved.nii"
+        _run("antsApplyTransforms", "-d", dims, "-i", path, "-r", fixed, "-n", interpolator, *maps, "-o", result)
+        return SimpleITK.ReadImage(result, SimpleITK.sitkFloat32)
+
+    return resample
+
+
+def _voxels(image: SimpleITK.Image) -> np.ndarray:
+    return SimpleITK.GetArrayFromImage(image).T
+
+
+def syn(moving: str, fixed: str) -> Callable[[str], np.ndarray]:
+    """Register two files with SyN, and return what carries a label file across."""
+    folder = tempfile.TemporaryDirectory()
+    resample = _registered(moving, fixed, folder.name)
+
+    def carry(label: str) -> np.ndarray:
+        return _voxels(resample(label, "GenericLabel"))
+
+    weakref.finalize(carry, folder.cleanup)
+    return carry
+
+
+def joint_fusion(labelled: Sequence[dict[str, str]], image: str, *, search: int, patch: int, beta: float) -> np.ndarray:
+    """An image's labels from SyN and joint label fusion, which runs only near the warped labels."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def saved(values: SimpleITK.Image, name: str) -> Path:
+            SimpleITK.WriteImage(values, path := Path(folder, f"{name}.nii"))
+            return path
+
+        def normalised(path: str, name: str) -> Path:
+            return saved(SimpleITK.RescaleIntensity(SimpleITK.ReadImage(path, SimpleITK.sitkFloat32), 0, 1), name)
+
+        target, labels, atlases = normalised(image, "target"), [], []
+        for n, item in enumerate(labelled):
+            resample = _registered(source := normalised(item["image"], "source"), target, folder)
+            labels.append(resample(item["label"], "GenericLabel"))
+            # Fusion never chooses class 0 inside the mask, so the background becomes class 1.
+            shifted = SimpleITK.Cast(labels[-1] + 1, SimpleITK.sitkUInt32)
+            atlases += ["-g", saved(resample(source, "Linear"), f"image{n}"), "-l", saved(shifted, f"label{n}")]
+        dims, fused = labels[0].GetDimension(), Path(folder, "fused.nii")
+        mask = saved(SimpleITK.BinaryDilate(SimpleITK.NaryMaximum(labels) > 0, [1] * dims), "mask")
+        settings = "-a", 0.01, "-b", beta, "-m", "PC", "-p", patch, "-s", search
+        _run("antsJointFusion", "-d", dims, "-t", target, *atlases, *settings, "-x", mask, "-o", fused)
+        return (_voxels(SimpleITK.ReadImage(fused, SimpleITK.sitkInt32)) - 1).clip(min=0)

@@ -19,8 +19,8 @@ from monai_geoaug.geometry.grid import homogeneous, transform_points
 
 # Of four tried on the validation splits, the fastest that came within 0.003 of the best Dice.
 FUSION: dict[str, dict[str, Any]] = {
-    "hippocampus": {"r_search": 2, "rad": 1, "usecor": True, "beta": 2},
-    "ixi-deep-brain": {"r_search": 1, "rad": 1, "usecor": True},
+    "hippocampus": {"search": 2, "patch": 1, "beta": 2},
+    "ixi-deep-brain": {"search": 1, "patch": 1, "beta": 4},
 }
 
 
@@ -35,6 +35,7 @@ def timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     return call(*arguments), time.perf_counter() - start
 
 
+@peers.needs_ants
 def direct() -> None:
     def rows() -> Iterator[list[Any]]:
         for name in SETS:
@@ -73,6 +74,7 @@ def through_the_atlas() -> None:
     table(["Dice against the target", "One target at t = 1", "register"], rows())
 
 
+@peers.needs_ants
 def tying() -> None:
     model, scans = load_model("brain-t1"), files("ixi-head", "test")[:4]
     model.tie(scans[0]["image"])
@@ -81,6 +83,7 @@ def tying() -> None:
     table(["Seconds", "model.tie", "SyN", "SyN / ours"], [["An unseen head", own, other, other / own]])
 
 
+@peers.needs_ants
 def propagation(sources: int = 5, count: int = 8) -> None:
     """Our time includes the check of the labelled scans against each other, which a larger cohort spreads thinner."""
 
@@ -91,7 +94,7 @@ def propagation(sources: int = 5, count: int = 8) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 data = [*labelled, *(item["image"] for item in scans)]
                 ours, own = timed(functools.partial(propagate_labels, progress=False), data, folder)
-                fuse = functools.partial(peers.joint_fusion, labelled, folder=folder, **FUSION[name])
+                fuse = functools.partial(peers.joint_fusion, labelled, **FUSION[name])
                 theirs, times = zip(*(timed(fuse, item["image"]) for item in scans), strict=True)
                 found = [load(item)["label"] for item in ours], theirs
             truths = [load(item)["label"] for item in scans]

@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import nibabel
@@ -124,9 +125,12 @@ def with_simpleitk(image, field):
 
 
 def with_ants(image, field):
-    ants = pytest.importorskip("ants")
-    image = ants.image_read(image)
-    values = ants.apply_transforms(image, image, [field], defaultvalue=-99).numpy()
+    if not shutil.which("antsApplyTransforms"):
+        pytest.skip("needs the ANTs programs on PATH")
+    dims = SimpleITK.ReadImage(image).GetDimension()
+    command = f"antsApplyTransforms -d {dims} -i {image} -r {image} -t {field} -f -99 -o ants.nii"
+    subprocess.run(command.split(), check=True)
+    values = voxels("ants.nii")
     return np.where(values == -99, np.nan, values)
 
 
