@@ -19,7 +19,7 @@ def table(tree):
         'image,label\n"x/é, 1.nii",y/a.nii\nx/b.nii\n',
         "\ufeffsep=;\r\nScans;\r\n;\r\n Image ;LABEL;\r\nx\\é, 1.nii ; y\\a.nii;\r\nx/b.nii;N/A;\r\n;;\r\n",
         "\tmask_path\tImage File\tlabel_count\n0\ty/a.nii\tx/é, 1.nii\t3\n# checked\n1\t\tx/b.nii\t0",
-        'image,label,Split\n"x/é, 1.nii",y/a.nii,Train\nv.nii,,Val\nimage,label,Split\nx/b.nii,,\nt.nii,,TEST\n',
+        'image,label,Split\n"x/é, 1.nii",y/a.nii,Train\nv.nii,,Val\nimage,label,Split\nx/b.nii,,\nt.nii,,external\n',
     ],
 )
 def test_tables_as_people_save_them(table, found, text):
@@ -43,6 +43,7 @@ def test_other_columns_are_kept(table, tmp_path):
         ("image,label\nx/é, 1.nii,y/a.nii\n", "Line 2 .* more cells"),
         ("image,label\nx/b.nii,\n,y/a.nii\n", "Line 3 .* nothing under 'image'"),
         ('image,note\nx/b.nii,"open\ny/a.nii,shut\n', "quotation mark"),
+        ("image,age\nx/b.nii,3\nTotal,3\n", "Line 3 .* no scan's path"),
         ("image,subset\nx/b.nii,test\n", "marks every scan"),
     ],
 )

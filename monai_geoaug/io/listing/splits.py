@@ -20,9 +20,10 @@ type Fold = int | Literal["all"] | None
 _SPLIT_FILES = ("split.json", "splits.json")
 _LIST_FOLDERS = (".", "split", "splits", "lists", "ImageSets/Segmentation")
 _FOLD_KEYS = frozenset({"fold", "kfold", "cvfold", "foldid", "foldidx", "foldindex", "foldnumber"})
-_PART_KEYS = frozenset({"split", "subset", "set", "partition", "phase", "section", "datasplit", "fold"})
+_SPLIT_KEYS = frozenset({"split", "subset", "partition", "datasplit"})
+_PART_KEYS = _SPLIT_KEYS | {"set", "phase", "section", "fold"}
 _FLAGS = frozendict({"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False})
-_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?")
+_WHOLE = re.compile(r"(?:fold[ _-]?)?(-?\d+)(?:[.,]0*)?(?:e\+?0+)?")
 
 
 def check_fold(fold: Any) -> None:
@@ -87,9 +88,19 @@ def _is_flagged(entry: Any) -> bool:
 def not_marked(entries: list[Any], source: object) -> list[Any]:
     """The entries that no key such as ``"split"`` marks for validation or testing."""
     keys = _PART_KEYS | _split_keys(entries)
-    kept = [
-        entry for entry in entries if not (_is_flagged(entry) or "held out" in map(words.part, _under(entry, keys)))
+    strict = [
+        key
+        for key in _SPLIT_KEYS
+        if any(words.part(text) == "training" for own in entries for text in _under(own, [key]))
     ]
+
+    def is_held_out(entry: Any) -> bool:
+        # Beside "train", a part of any other name, such as "external", is not for training, unless it is "unlabelled".
+        if any(words.part(text) != "training" and "label" not in text.lower() for text in _under(entry, strict)):
+            return True
+        return _is_flagged(entry) or "held out" in map(words.part, _under(entry, keys))
+
+    kept = [entry for entry in entries if not is_held_out(entry)]
     if 0 < len(kept) < len(entries):
         _tell(len(entries) - len(kept), source)
     return kept

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -43,6 +44,8 @@ def entries_in(path: Path, image_key: str, label_key: str) -> list[dict[str, str
             raise ValueError(
                 f"Line {line} of {path} has nothing under {image or image_key!r}. Fill it in or delete it."
             )
+        if not (files.names_file(entry[image]) or os.path.exists(path.parent / entry[image])):
+            raise ValueError(f"Line {line} of {path} has {entry[image]!r} under {image!r}, which is no scan's path.")
         entry |= {key: entry[name] for key, name in ((image_key, image), (label_key, label)) if name in entry}
     return list(entries.values())
 
