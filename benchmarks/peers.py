@@ -85,7 +85,7 @@ def _run(*command: object) -> None:
 
 
 def _registered(moving: str | Path, fixed: str | Path, folder: str) -> Callable[[str | Path, str], SimpleITK.Image]:
-    """Run SyN at ANTsPy's defaults, and return what resamples a file through its maps with one of ANTs' interpolators."""
+    """Run SyN at ANTsPy's defaults, and return what resamples a file through its maps with an interpolator."""
     pair, dims = f"{fixed},{moving}", SimpleITK.ReadImage(fixed).GetDimension()
     _run(
         *("antsRegistration", "-d", dims, "-r", f"[{pair},1]", "-m", f"mattes[{pair},1,32,regular,0.2]"),

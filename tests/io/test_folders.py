@@ -63,6 +63,10 @@ def test_numbered_pictures_of_two_classes_are_not_channels(tree):
     assert len(list_items(tree(*(f"images/{kind}_{n:04d}.png" for kind in ("cyst", "node") for n in range(20))))) == 40
 
 
+def test_a_random_id_is_no_label(tree):
+    assert len(list_items(tree("x7gt2Qb.png", "k3aa9Zc.png", "brain_masked.png"))) == 3
+
+
 def test_labels_come_before_masks_and_an_unread_twin_is_mentioned(tree, found, caplog):
     assert found(tree("images/a.nii", "drawn/a.nii")) == [("images/a.nii",)]
     assert "drawn is not read" in caplog.text

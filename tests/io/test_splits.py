@@ -65,12 +65,13 @@ def test_a_split_that_names_no_scan_is_refused(tree):
         list_items(tree())
 
 
-def test_the_folds_of_nnunet(tree, found):
-    raw, splits = "nnUNet_raw/Dataset001", "nnUNet_preprocessed/Dataset001/splits_final.json"
+@pytest.mark.parametrize("splits", ["nnUNet_preprocessed/Data001/splits_final.json", "nnUNet_raw/Data001/splits.json"])
+def test_the_folds_of_nnunet(tree, found, splits):
+    raw = "nnUNet_raw/Data001"
     scans = [f"{raw}/imagesTr/case_{n}_0000.nii" for n in range(3)]
     folds = [{"train": ["case_1", "case_2"], "val": ["case_0"]}, {"train": ["case_0"], "val": ["case_1"]}]
     (tree(*scans, splits) / splits).write_text(json.dumps(folds))
-    with pytest.raises(ValueError, match=r"splits_final\.json has the folds 0, 1"):
+    with pytest.raises(ValueError, match=r"\.json has the folds 0, 1"):
         list_items(tree() / raw)
     assert [found(tree() / raw, fold=fold) for fold in (0, 1)] == [[(scans[1],), (scans[2],)], [(scans[0],)]]
     assert len(found(tree() / raw, fold="all")) == 3

@@ -30,7 +30,10 @@ def of(name: str) -> tuple[str, ...]:
 
 def marks(name: str) -> int:
     """How many of a name's words say that it is a label."""
-    return sum(word in LABEL for word in of(name))
+    found = of(name)
+    # Two letters turn up by chance in a random id.
+    is_chance = len(found) > 3 and "gt" not in re.split(r"[\W_]", name.casefold())
+    return sum(word in LABEL and not (word == "gt" and is_chance) for word in found)
 
 
 def case(name: str) -> tuple[str, ...]:
