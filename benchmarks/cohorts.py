@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -71,6 +72,12 @@ def voted(label: Volume, grid: Grid, pull: LatticeMap) -> torch.Tensor:
 
 def ours(moving: str, fixed: str) -> Carrier:
     found = register(moving, fixed)
+    return lambda path: found(load({"label": path})["label"], "label")
+
+
+def ours_voted(moving: str, fixed: str) -> Carrier:
+    """Mode "label" spares thin structures, which costs some Dice. This carries labels as the peers do."""
+    found = register(moving, fixed)
     return lambda path: voted(label_of({"label": path}), found.target, found.pull)
 
 
@@ -97,7 +104,12 @@ def greedy(moving: str, fixed: str) -> Carrier:
     return carry
 
 
-METHODS: dict[str, Callable[[str, str], Carrier]] = {"ours": ours, "Greedy": greedy, "SyN": peers.syn}
+METHODS: dict[str, Callable[[str, str], Carrier]] = {
+    "ours": ours,
+    "voted": ours_voted,
+    "Greedy": greedy,
+    "SyN": peers.syn,
+}
 
 
 def measured(method: str, moving: Item, fixed: Item) -> list[float]:
@@ -109,7 +121,7 @@ def measured(method: str, moving: Item, fixed: Item) -> list[float]:
     carry = METHODS[method](moving["image"], fixed["image"])
     seconds = sum(os.times()[:4]) - start
     result = [mean_dice(carry(moving["label"]), load(fixed)["label"]), seconds]
-    if method != "ours":
+    if method in ("Greedy", "SyN"):
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.write_text(json.dumps(result))
     return result
@@ -197,6 +209,9 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=["accuracy", "failures"], choices=["accuracy", "failures"])
     given = parser.parse_args()
     one_thread()
+    if "SyN" in given.methods and not shutil.which("antsRegistration"):
+        print("Skipped SyN: PATH lacks antsRegistration. conda-forge's ants package has it.")
+        given.methods.remove("SyN")
     if "accuracy" in given.parts:
         accuracy(given.cohorts, given.methods, given.split, given.pairs)
     if "failures" in given.parts:

@@ -1,4 +1,4 @@
-"""Registration against ANTs SyN, on one thread: python -m benchmarks.registration [parts]."""
+"""Atlases, ties and label propagation, against ANTs, on one thread: python -m benchmarks.registration [parts]."""
 
 import functools
 import itertools
@@ -33,24 +33,6 @@ def pairs(name: str) -> list[tuple[dict[str, str], dict[str, str]]]:
 def timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     start = time.perf_counter()
     return call(*arguments), time.perf_counter() - start
-
-
-@peers.needs_ants
-def direct() -> None:
-    def rows() -> Iterator[list[Any]]:
-        for name in SETS:
-            register(*(item["image"] for item in pairs(name)[0]))
-            results = []
-            for moving, fixed in pairs(name):
-                (ours, own), (theirs, other) = (
-                    timed(call, moving["image"], fixed["image"]) for call in (register, peers.syn)
-                )
-                found = ours(load(moving)["label"], "label"), theirs(moving["label"])
-                results.append([*(mean_dice(labels, load(fixed)["label"]) for labels in found), own, other])
-            means = np.mean(results, 0).tolist()
-            yield [name, *means, means[3] / means[2]]
-
-    table(["10 pairs", "Dice, register", "Dice, SyN", "Seconds, register", "Seconds, SyN", "SyN / ours"], rows())
 
 
 def through_the_atlas() -> None:
@@ -105,4 +87,4 @@ def propagation(sources: int = 5, count: int = 8) -> None:
 
 
 if __name__ == "__main__":
-    run([direct, through_the_atlas, tying, propagation], sys.argv[1:])
+    run([through_the_atlas, tying, propagation], sys.argv[1:])

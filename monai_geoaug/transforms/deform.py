@@ -126,7 +126,7 @@ class RandGeodesicDeformd(GeodesicTransform, MapTransform):
         model: a model, the path of a saved one, a pretrained name, or None for ``RandomGeodesics()``.
         prob: how often a sample is deformed.
         t_range: t is uniform in it. At 0 a scan is unchanged, and at 1 it has its target's shape. None takes the
-            model's default, which for a subspace is (0, 1.5).
+            model's default, which for a subspace is (0, 1.5), or less towards a far target.
         num_targets: how many scans' shapes are mixed into that target. None is 1 for a subspace.
             With a fixed t, use 2 or more: a single target leaves only as many shapes as there are scans.
         mode: ``"bilinear"``, ``"nearest"`` or ``"label"``, for all keys or for each. By default ``image`` and ``img``

@@ -7,7 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from monai_geoaug import GeodesicAlignd, GeodesicSubspace, RandGeodesicDeformd, ShapeStatistics, load_model
+from monai_geoaug import (
+    GeodesicAlignd,
+    GeodesicSubspace,
+    RandGeodesicDeformd,
+    RegistrationSettings,
+    ShapeStatistics,
+    load_model,
+)
 from monai_geoaug.io import storage
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.models import loading
@@ -100,7 +107,9 @@ def test_statistics_draw_targets_about_as_varied_as_the_cohorts_own():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("released/*/*.safetensors")), ids=lambda path: path.stem
+    "path",
+    sorted(Path(__file__).parent.glob("released/*/*.safetensors")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_a_file_of_a_released_format_opens_whole(path):
     """These files were fitted on phantoms, among them ``scan.nii.gz``. They are never written again."""
@@ -108,3 +117,11 @@ def test_a_file_of_a_released_format_opens_whole(path):
     assert storage.checksum(model.kind, model.state()) == storage.read(path)[2]
     assert model.tie(scan).index == (-1 if path.stem in ("random", "statistics") else 0)
     assert model.sample(scan, np.random.RandomState(0), t_range=(1, 1)).displacement().abs().max() > 1
+
+
+def test_statistics_of_a_pairwise_model_open(tmp_path):
+    scans = [phantom(seed, (28, 24)) for seed in range(10)]
+    settings = RegistrationSettings(evaluations=(2, 2))
+    shared = ShapeStatistics.of(GeodesicSubspace.fit(scans, strategy="pairwise", settings=settings, progress=False))
+    shared.save(tmp_path / "shared.safetensors")
+    assert load_model(tmp_path / "shared.safetensors").fingerprint == shared.fingerprint

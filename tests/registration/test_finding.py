@@ -156,3 +156,27 @@ def test_real_scans_at_other_angles_and_sizes(real_files, load, name, pair, leas
     moving, fixed = (real_files(name)[n] for n in pair)
     found, truth = register(moving["image"], fixed["image"])(load(moving)["label"], "label"), load(fixed)["label"]
     assert 2 * ((found == truth) & (truth > 0)).sum() / ((found > 0).sum() + (truth > 0).sum()) > least
+
+
+def test_a_fit_ignores_what_its_masks_leave_out():
+    scans, mask = [phantom(seed, PICTURE) for seed in range(3)], torch.ones(1, *PICTURE)
+    mask[:, 20:34, 8:24] = 0
+
+    def momenta(fill, **options):
+        data = [{"image": scan["image"], "roi": mask} for scan in scans[:2]] + [{"image": scans[2]["image"]}]
+        data[0]["image"] = data[0]["image"].where(mask > 0, fill)
+        return GeodesicSubspace.fit(data, progress=False, **options).fitted.scans.momenta[0]
+
+    clean = momenta(100.0, mask_key="roi")
+    assert (momenta(700.0, mask_key="roi") - clean).norm() < 0.01 * clean.norm()
+    assert (momenta(700.0) - clean).norm() > 0.1 * clean.norm()
+    with pytest.raises(ValueError, match="Check mask_key"):
+        momenta(0.0, mask_key="mask")
+
+
+def test_a_model_of_fetal_heads_fails_an_abdomen_and_noise(real_files, load):
+    model = GeodesicSubspace.fit([item["image"] for item in real_files("hc18")[:12]], progress=False)
+    abdomen = load(real_files("chaos")[0])["image"].as_tensor()[..., 20]
+    for image in (abdomen, torch.rand(1, 400, 270)):
+        assert model.register(MetaTensor(image)).failed
+    assert not model.register(load(real_files("hc18")[20])["image"]).failed
