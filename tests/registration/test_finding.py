@@ -174,6 +174,7 @@ def test_a_fit_ignores_what_its_masks_leave_out():
         momenta(0.0, mask_key="mask")
 
 
+@pytest.mark.filterwarnings("ignore:.*registered poorly")
 def test_a_model_of_fetal_heads_fails_an_abdomen_and_noise(real_files, load):
     model = GeodesicSubspace.fit([item["image"] for item in real_files("hc18")[:12]], progress=False)
     abdomen = load(real_files("chaos")[0])["image"].as_tensor()[..., 20]

@@ -112,7 +112,7 @@ def _tell(count: int, source: object) -> None:
 
 def nnunet_splits(folder: Path) -> Path | None:
     """nnU-Net writes a raw dataset's folds into its folder of preprocessed data. A split file may list folds too."""
-    for path in filter(Path.is_file, (folder / name for name in SPLIT_FILES)):
+    for path in filter(Path.is_file, (folder / name for name in _SPLIT_FILES)):
         content = datalists.read(path)
         if isinstance(content, list) and any(datalists.section(own, "held out") for own in content):
             return path
