@@ -24,7 +24,9 @@ def draws_against_cohort(model: MGAug) -> None:
     """Root mean square displacements, of velocity and pose, from the template and from the mean."""
     fitted, ratios = model.fitted, []
     for atlas, network, rows in zip(fitted.atlases, model.networks, fitted.targets, strict=True):
-        real = packed(fitted.momenta(blind=True)[rows], fitted.pose_logs[rows]) * displacement_scales(atlas.space)
+        real = packed(fitted.momenta(blind=True)[rows], fitted.pose_logs(blind=True)[rows]) * displacement_scales(
+            atlas.space
+        )
         drawn = network.draw(np.random.RandomState(0), 1000) * displacement_scales(atlas.space)
         ratios.append([drawn.square().mean() / real.square().mean(), drawn.var(0).sum() / real.var(0, False).sum()])
     size, spread = np.sqrt(ratios).mean(0)

@@ -16,7 +16,7 @@ from monai_geoaug.geometry import ShapeSpace
 from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align, rivals
 from monai_geoaug.registration.confidence import LAG_COST, confidence, is_sure
-from monai_geoaug.registration.landmarks import led_by_labels
+from monai_geoaug.registration.landmarks import labels_agree, led_by_labels
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, levels, match
 from monai_geoaug.registration.similarity import correlation, local_correlation, missing_structure
 from monai_geoaug.registration.turns import is_planar
@@ -36,6 +36,7 @@ class Registration(NamedTuple):
         momenta: (scans, dims, *band).
         maps: (scans, 2, dims, *lattice), as ``return_maps`` gives them, once they are asked for.
         confidences: (scans,): how far each can be believed, on one scale for all cohorts, once it is judged.
+        confirmed: (scans,): whether its labels lie on the template's, once they have guided it.
     """
 
     poses: Tensor
@@ -43,6 +44,7 @@ class Registration(NamedTuple):
     momenta: Tensor
     maps: Tensor | None = None
     confidences: Tensor | None = None
+    confirmed: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +89,6 @@ class Atlas:
             ):
                 both = torch.cat([found[n : n + 1], pose])
                 found[n] = both[self.scores(in_frame(self.as_seen([scan] * 2, both), both), [None] * 2).argmax()]
-        for n, scan in enumerate(scans):
-            found[n] = torch.from_numpy(led_by_labels(self.template, scan, found[n].numpy(), self.settings.similarity))
         scores = self.scores(in_frame(self.as_seen(scans, found), found), [None] * len(scans))
         return Registration(found, scores, scores.new_empty(len(scans), 0))
 
@@ -125,22 +125,33 @@ class Atlas:
         return Registration(poses, self.scores(fixed_batch, pulls), momenta.cpu())
 
     def register(self, scans: Sequence[RegistrationImage]) -> Registration:
-        """Labels may correct a scan's pose, but the geodesic follows intensities alone."""
-        found = self.match([replace(scan, label=None) for scan in scans], self.align(scans).poses)
+        found = self.match(scans, self.align(scans).poses)
         return concatenate([self.retried(scan, rows_of(found, [n])) for n, scan in enumerate(scans)])
 
     def retried(self, scan: RegistrationImage, found: Registration) -> Registration:
         """What ``match`` found for one scan, with its confidence. If that is doubtful, other starts are tried."""
         found = self._judged(scan, found)
         best = float(cast(Tensor, found.confidences))
-        if (scan.label and self.template.label) or is_sure(best, scan.grid.dims):
+        if is_sure(best, scan.grid.dims):
             return found
-        scan = replace(scan, label=None)
         for lag, start in rivals(self.template, self.as_seen([scan], found.poses)[0], self.settings.similarity)[1:]:
             other = self._judged(scan, self.match([scan], self.align([scan], torch.from_numpy(start[None])).poses))
             if (own := float(cast(Tensor, other.confidences)) - LAG_COST * lag) > best:
                 best, found = own, other
         return found
+
+    def guided(self, scans: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Registration:
+        """Registrations by intensity, refined by the labels. One whose pose these correct begins again."""
+        poses, momenta = poses.clone(), momenta.clone()
+        for n, scan in enumerate(scans):
+            pose = led_by_labels(self.template, scan.trimmed(), poses[n].numpy(), self.settings.similarity)
+            if not np.array_equal(pose, poses[n]):
+                poses[n] = torch.from_numpy(pose)
+                momenta[n] = self.match([scan], poses[n : n + 1], part=slice(1)).momenta[0]
+        found = self.match(scans, poses, momenta, part=slice(-2, None))
+        pulls = map(self.space.as_map, self.space.shoot(found.momenta.to(self.template.image.values)).inverse)
+        agreed = [labels_agree(self.template, *row) for row in zip(in_frame(scans, poses), pulls, strict=True)]
+        return found._replace(confirmed=torch.tensor(agreed))
 
     def _judged(self, scan: RegistrationImage, found: Registration) -> Registration:
         """With its confidence. That says nothing about a digit or across modalities, so there it is one."""

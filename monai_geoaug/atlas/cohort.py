@@ -77,7 +77,9 @@ class ScanTable(NamedTuple):
     momenta: Tensor
     blind_momenta: Tensor
     maps: Tensor | None = None
+    blind_poses: Tensor | None = None
     confidences: Tensor | None = None
+    confirmed: Tensor | None = None
     signatures: Tensor | None = None
     pair_momenta: Tensor | None = None
     pair_partners: Tensor | None = None
@@ -140,9 +142,16 @@ class FittedCohort:
         """The row of the scan with any of these fingerprints."""
         return next((self._index[name] for name in identities if name and name in self._index), None)
 
+    def poses(self, blind: bool) -> Tensor:
+        """Each scan's affine from its template; if ``blind``, as found before any label corrected it."""
+        return self.scans.blind_poses if blind and self.scans.blind_poses is not None else self.scans.poses
+
     @functools.cached_property
-    def pose_logs(self) -> np.ndarray:
-        return np.array([affine.shape_log(pose) for pose in self.scans.poses.numpy()])
+    def _pose_logs(self) -> list[np.ndarray]:
+        return [np.array([affine.shape_log(pose) for pose in self.poses(blind).numpy()]) for blind in (False, True)]
+
+    def pose_logs(self, blind: bool) -> np.ndarray:
+        return self._pose_logs[blind]
 
     @functools.cached_property
     def targets(self) -> list[np.ndarray]:
@@ -173,10 +182,14 @@ class FittedCohort:
         return None
 
     def fault_of(self, row: int) -> str | None:
-        """That of a fitted scan."""
+        """That of a fitted scan's registration by its intensities."""
         own = rows_of(self.scans, row)
         confidence = 1.0 if own.confidences is None else float(own.confidences)
-        return self.fault(int(own.groups), own.poses.numpy(), float(own.scores), confidence)
+        return self.fault(int(own.groups), self.poses(blind=True)[row].numpy(), float(own.scores), confidence)
+
+    def has_failed(self, row: int) -> bool:
+        """Whether neither its intensities nor its labels placed a fitted scan."""
+        return bool(self.fault_of(row)) and not (self.scans.confirmed is not None and self.scans.confirmed[row])
 
     def outliers(self, group: int) -> list[int]:
         """The rows of this template's scans that registered far worse than the rest, or not at all."""

@@ -15,17 +15,21 @@ from torch import Tensor
 from monai_geoaug.atlas.atlas import Atlas, Registration, return_maps
 from monai_geoaug.atlas.cohort import FitOptions, FittedCohort, ScanTable
 from monai_geoaug.atlas.template import atlas_around, build_atlas, downsample_for_template, with_labels
+from monai_geoaug.augment.path import GeodesicPath
+from monai_geoaug.augment.reach import reach_of
 from monai_geoaug.execution.executor import Executor, cache_key
 from monai_geoaug.execution.ranks import process_group
 from monai_geoaug.execution.tables import with_rows
 from monai_geoaug.io import Cohort, Scan, as_scan, group_name
 from monai_geoaug.placement.signature import signature_of
+from monai_geoaug.placement.tie import Tie
 from monai_geoaug.registration.pair import registering
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
 
 _TEMPLATE_SCANS = {2: 64, 3: 24}
 _VOTERS = 24
+_TRIALS, _TRIAL_T = 64, 1.5
 _UNKNOWN = -1  # The class of what nobody annotated. No negative class guides a registration.
 _NAMES_SHOWN = 5
 
@@ -76,7 +80,20 @@ def _register(atlas: Atlas, images: Sequence[RegistrationImage]) -> Registration
 
 
 def _guide(atlas: Atlas, images: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Registration:
-    return _with_maps(atlas, atlas.match(images, poses, momenta, part=slice(-2, None)))
+    return _with_maps(atlas, atlas.guided(images, poses, momenta))
+
+
+def _reach(fit: FittedCohort, group: int) -> float:
+    """From trial draws between the targets. They are blind, since test-time views must owe nothing to a label."""
+    rng, rows, atlas = np.random.RandomState(0), fit.targets[group], fit.atlases[group]
+    momenta, logs, paths = fit.momenta(blind=True), fit.pose_logs(blind=True), []
+    for row in rng.permutation(rows)[:_TRIALS]:
+        maps = return_maps(atlas.space, momenta[row])
+        tie = Tie(model="", view=fit.view(row), pose=fit.poses(blind=True)[row].numpy(), maps=maps)
+        for other in rng.permutation(rows[rows != row])[: -(-_TRIALS // len(rows))]:
+            direction, rate = momenta[other] - momenta[row], logs[other] - logs[row]
+            paths.append(GeodesicPath(tie, atlas.space, momenta[row], direction, rate, _TRIAL_T))
+    return reach_of(paths)
 
 
 @dataclass(frozen=True)
@@ -113,10 +130,6 @@ class CohortFitter:
         subject = registration_image(scan, self.options.channel, self.device, lesions)
         return subject if labels else replace(subject, label=None)
 
-    def _led(self, scan: Scan) -> RegistrationImage:
-        """With the labels that may correct its pose."""
-        return self.prepared(scan, labels=self.options.settings.label_weight > 0)
-
     def run(self, template: Any = None) -> FittedCohort:
         groups = sorted(set(self.cohort.groups), key=lambda name: (len(name or ""), name))
         members = [[n for n, own in enumerate(self.cohort.groups) if own == name] for name in groups]
@@ -145,7 +158,7 @@ class CohortFitter:
         fit = FittedCohort(
             options=self.options,
             groups=groups,
-            atlases=[replace(a, template=replace(a.template, label=None)).to("cpu") for a in atlases],
+            atlases=[atlas.to("cpu") for atlas in atlases],
             scans=scans,
             identities=[identities[n] for n in range(len(self.cohort))],
             label_identities=[self.cohort.file_fingerprint(n, label=True) for n in range(len(self.cohort))],
@@ -157,7 +170,7 @@ class CohortFitter:
             given_template=template is not None,
         )
         scans.targets.copy_(self._targets(fit, members, chosen))
-        return fit
+        return replace(fit, reaches=[_reach(fit, group) for group in range(len(groups))])
 
     def _chosen(self, members: Sequence[list[int]]) -> list[list[int]]:
         """For each class, in random order, the scans that may shape its template and be its targets."""
@@ -167,7 +180,7 @@ class CohortFitter:
     def _atlas(self, group: str | None, chosen: Sequence[int], template: Any) -> Atlas:
         if template is None:
             distinct = {}  # A list may repeat a scan to weigh it in training, and the template would then show it.
-            for image in (downsample_for_template(self._led(self.scan(n))) for n in chosen):
+            for image in (downsample_for_template(self.prepared(self.scan(n))) for n in chosen):
                 distinct[cache_key(image.image.values)] = image
                 if len(distinct) == _TEMPLATE_SCANS[self.dims]:
                     break
@@ -188,9 +201,10 @@ class CohortFitter:
     def _registered(self, atlas: Atlas, group: int, rows: Sequence[int]) -> tuple[ScanTable, list[list[str]], set[int]]:
         """These scans' rows of the table, their fingerprints, and their numbers of channels."""
         scans, signed = [self.scan(n) for n in rows], self.options.id_key is not None
-        found = self.executor.cached(Registration, _register, atlas, [self._led(scan) for scan in scans])
+        found = self.executor.cached(Registration, _register, atlas, [self.prepared(scan) for scan in scans])
         table = ScanTable(
-            **found._asdict(),
+            **found._replace(confirmed=torch.zeros(len(rows), dtype=torch.bool))._asdict(),
+            blind_poses=found.poses,
             blind_momenta=found.momenta,
             groups=torch.full([len(rows)], group),
             targets=torch.zeros(len(rows), dtype=torch.bool),
@@ -217,7 +231,7 @@ class CohortFitter:
             return self.executor.cached(Registration, _guide, atlas, subjects, poses[list(at)], momenta[list(at)])
 
         for at, found in self.executor.map("Following labels", task, labelled, atlas.batch):
-            with_rows(table, len(self.cohort), at, {"momenta": found.momenta, "maps": found.maps})
+            with_rows(table, len(self.cohort), at, found._replace(scores=table.scores[list(at)]))
 
     def _targets(self, fit: FittedCohort, members: Sequence[list[int]], chosen: Sequence[list[int]]) -> Tensor:
         """Which scans are fit to be targets. The others are reported."""

@@ -13,7 +13,6 @@ from monai_geoaug.execution.tables import concatenate
 from monai_geoaug.geometry import Grid, ShapeSpace, affine
 from monai_geoaug.geometry.grid import about, homogeneous, nearest_orthogonal, transform_points
 from monai_geoaug.kernels import LatticeMap
-from monai_geoaug.registration.landmarks import coarse_label
 from monai_geoaug.registration.lddmm import RegistrationSettings
 from monai_geoaug.registration.turns import angle_of
 from monai_geoaug.registration.volume import RegistrationImage, Volume
@@ -23,19 +22,15 @@ _MOST_CELLS = 28
 _VOXELS_PER_CELL = 3.0
 _ROUNDS = 2
 _TRIED = 8
-_VOTERS = 12
 _ALIKE = np.radians(45)
 _POOR_REFERENCE = 0.4
 
 
 def downsample_for_template(scan: RegistrationImage) -> RegistrationImage:
-    """A scan with no more detail than a template can hold."""
+    """A scan with no more detail than a template can hold, and without labels."""
     scan = scan.trimmed()
     spacing = scan.anatomy.size / _MOST_VOXELS[scan.grid.dims]
-    label = scan.label and coarse_label(scan.label, scan.anatomy.size)
-    return _uncached(
-        RegistrationImage(scan.image.downsample(spacing), scan.mask and scan.mask.downsample(spacing), label)
-    )
+    return _uncached(RegistrationImage(scan.image.downsample(spacing), scan.mask and scan.mask.downsample(spacing)))
 
 
 def _uncached(scan: RegistrationImage) -> RegistrationImage:
@@ -88,7 +83,7 @@ def atlas_around(scan: RegistrationImage, settings: RegistrationSettings) -> Atl
     pose = np.eye(scan.grid.dims + 1)
     low, high = _bounds(scan, pose)
     template = _average([scan], torch.from_numpy(pose[None]), _upright(low, high, _spacing([scan])))
-    return atlas_of(replace(template, label=scan.label), settings)
+    return atlas_of(template, settings)
 
 
 def _align_all(atlas: Atlas, scans: Sequence[RegistrationImage], executor: Executor) -> Registration:
@@ -128,12 +123,6 @@ def _centred(poses: Tensor, centre: np.ndarray) -> Tensor:
     return poses @ torch.from_numpy(about(affine.exp(-mean) @ turns[usual][:-1, :-1].T, centre))
 
 
-def _with_votes(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor, momenta: Tensor) -> Atlas:
-    """With the labels by which a scan's pose can be checked, if the cohort has some."""
-    rows = [(scan.label, *row) for scan, *row in zip(scans, poses, momenta, strict=True) if scan.label]
-    return with_labels(atlas, rows[:_VOTERS]) if len(rows) > 1 else atlas  # type: ignore[arg-type]
-
-
 def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettings, executor: Executor) -> Atlas:
     """Average the scans, register them to that, average again in their mean shape, and so on."""
     found = _first_alignment(scans, settings, executor)
@@ -145,7 +134,6 @@ def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettin
     bounds = np.stack([_bounds(scan, pose) for scan, pose in zip(scans, poses.numpy(), strict=True)])
     grid = _upright(np.quantile(bounds[:, 0], 0.25, 0), np.quantile(bounds[:, 1], 0.75, 0), _spacing(scans))
     atlas = atlas_of(_average(scans, poses, grid), settings)
-    atlas = _with_votes(atlas, scans, poses, torch.zeros(len(scans), *atlas.space.momentum_shape))
     for done in range(_ROUNDS):
         atlas, poses = _sharpened(atlas, scans, poses, executor, f"Template {done + 1}/{_ROUNDS}")
     return atlas
@@ -153,7 +141,7 @@ def build_atlas(scans: Sequence[RegistrationImage], settings: RegistrationSettin
 
 def _refined(atlas: Atlas, scans: Sequence[RegistrationImage], poses: Tensor) -> Registration:
     coarse = slice(max(len(atlas.levels) - 1, 1))
-    return atlas.match([replace(scan, label=None) for scan in scans], atlas.align(scans, poses).poses, part=coarse)
+    return atlas.match(scans, atlas.align(scans, poses).poses, part=coarse)
 
 
 def _sharpened(
@@ -165,7 +153,7 @@ def _sharpened(
     found, grid = executor.table(title, task, len(scans), atlas.batch), atlas.template.grid
     poses, momenta = _centred(found.poses, grid.centre), found.momenta - found.momenta.mean(0)
     pulls = (atlas.onto_template(pose, momentum) for pose, momentum in zip(poses, momenta, strict=True))
-    return _with_votes(replace(atlas, template=_average(scans, poses, grid, pulls)), scans, poses, momenta), poses
+    return replace(atlas, template=_average(scans, poses, grid, pulls)), poses
 
 
 def with_labels(atlas: Atlas, labels: Iterable[tuple[Volume, Tensor, Tensor]]) -> Atlas:

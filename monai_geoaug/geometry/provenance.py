@@ -134,7 +134,8 @@ def companion_grid(
     history = getattr(image, "applied_operations", ())
     if reference is not None and own.shape == grid.shape and history:
         # Transforms leave the affine that MONAI invented among the indices of the plain tensor.
-        indices = (own.centre >= 0) & (own.centre <= max(history[0].get("orig_size") or [0]))
+        side = max(history[0].get("orig_size") or [0])
+        indices = (own.centre >= 0) & (own.centre <= side) & ((own.spacing < 1.001) | (own.extent < 1.5 * side))
         related &= not (
             kept_metadata(reference)
             or (indices.all() and len(history) <= len(getattr(reference, "applied_operations", ())))

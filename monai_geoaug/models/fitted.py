@@ -18,7 +18,7 @@ from monai_geoaug.atlas.fitting import cohort_of
 from monai_geoaug.atlas.recognition import row_in, row_of, was_fitted
 from monai_geoaug.atlas.unseen import checked_scan, register_to_best
 from monai_geoaug.augment.path import GeodesicPath
-from monai_geoaug.augment.reach import reach_of, within
+from monai_geoaug.augment.reach import within
 from monai_geoaug.execution.tables import rows_of
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.images import Image, voxels
@@ -36,7 +36,6 @@ from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
 
 _TEMPLATE_PROBES = 600
-_TRIALS = 64
 _FALLBACK = RandomGeodesics()
 
 
@@ -88,14 +87,6 @@ class FittedModel(Model):
     def bounded(self, path: GeodesicPath, most_t: float) -> GeodesicPath:
         reaches = self.fitted.reaches
         return within(path, reaches[path.tie.group], most_t) if reaches and path.tie.model == self.fingerprint else path
-
-    def _with_reaches(self) -> FittedCohort:
-        """This model's fit, with the bound on default draws that trials on its own scans suggest."""
-        rng, end, reaches = np.random.RandomState(0), [self.t_range[1]] * 2, []
-        for rows in self.fitted.targets:
-            tried = np.resize(rng.permutation(rows), min(len(rows) ** 2, _TRIALS)).tolist()
-            reaches.append(reach_of([self.draw(self.member(row), rng, end) for row in tried]))
-        return replace(self.fitted, reaches=reaches)
 
     @override
     def fault(self, tie: Tie) -> str:
@@ -220,7 +211,7 @@ class FittedModel(Model):
             index=index,
             score=float(row.scores),
             labelled=bool(row.has_labels) or len(self.fitted.groups) > 1,
-            failed=bool(self.fitted.fault_of(index)),
+            failed=self.fitted.has_failed(index),
             momenta=row.momenta[None] if row.pair_momenta is None else row.pair_momenta,
             partners=NOTHING if row.pair_partners is None else row.pair_partners,
             maps=NOTHING if row.maps is None else row.maps,

@@ -100,7 +100,7 @@ class ShapeStatistics(FittedModel):
             )
         momenta = _modes(fit.momenta(blind=not guided)[rows].double(), components)
         momenta[1:] *= spread
-        logs = _modes(torch.from_numpy(fit.pose_logs[rows]), min(fitted.dims**2, len(rows) // 2))
+        logs = _modes(torch.from_numpy(fit.pose_logs(blind=not guided)[rows]), min(fitted.dims**2, len(rows) // 2))
         return cls(fit.without_scans(), momenta.half(), logs, len(rows), card or {})
 
     @property

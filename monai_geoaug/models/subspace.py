@@ -143,7 +143,7 @@ class GeodesicSubspace(FittedModel):
             fitted = fitter.run(template)
             if strategy == "pairwise":
                 fitted = pairwise.paired(fitter, fitted)
-        return cls(cls(fitted)._with_reaches(), transform, cohort if strategy == "pairwise" else None)
+        return cls(fitted, transform, cohort if strategy == "pairwise" else None)
 
     def _refit(self, data: Any, **arguments: Any) -> GeodesicSubspace:
         return self.fit(data, strategy=self.strategy, **arguments)
@@ -225,7 +225,7 @@ class GeodesicSubspace(FittedModel):
 
     def _target(self, tie: Tie, rng: np.random.RandomState, num_targets: int, blind: bool) -> tuple[Tensor, np.ndarray]:
         chosen = _pick(self.fitted.targets[tie.group], num_targets, rng, without=tie.index)
-        return _mix(self.fitted.momenta(blind), self.fitted.pose_logs, chosen, rng)
+        return _mix(self.fitted.momenta(blind), self.fitted.pose_logs(blind), chosen, rng)
 
     def _path(self, tie: Tie, rng: np.random.RandomState, t: float, num_targets: int, blind: bool) -> GeodesicPath:
         if self.strategy == "atlas":
@@ -250,6 +250,6 @@ class GeodesicSubspace(FittedModel):
             )
         fitter, count = CohortFitter(cohort, fit.options, Executor(), image.image.values.device), pairwise.slots(fit)
         chosen = pairwise.choose(candidates, count, [fit.options.seed])
-        partners = ((fitter.prepared(cohort[rows[row]]), fit.scans.poses[row]) for row in chosen)
+        partners = ((fitter.prepared(cohort[rows[row]]), fit.poses(blind=True)[row]) for row in chosen)
         found = pairwise.momenta_towards(fitter, fit.atlases[tie.group], image, torch.tensor(tie.pose), partners, count)
         return replace(tie, momenta=found.momenta[0], partners=found.logs[0])

@@ -147,8 +147,8 @@ def _check_scans(tensors: Mapping[str, Tensor], space: ShapeSpace, count: int, g
         **dict.fromkeys(("view_affines", "poses"), Spec(torch.float64, (dims + 1, dims + 1))),
         **dict.fromkeys(("momenta", "blind_momenta"), Spec(torch.float32, momentum, *bounds)),
     }
-    if "scans.confidences" in tensors:
-        rows["confidences"] = rows["scores"]
+    later = {"confidences": rows["scores"], "confirmed": rows["targets"], "blind_poses": rows["poses"]}
+    rows |= {name: spec for name, spec in later.items() if f"scans.{name}" in tensors}
     if "scans.signatures" in tensors:
         rows["signatures"] = Spec(torch.float16, tuple(signature.blank(dims).shape), -1, 1)
     if "scans.pair_momenta" in tensors:
@@ -164,7 +164,7 @@ def _check_scans(tensors: Mapping[str, Tensor], space: ShapeSpace, count: int, g
     _check_tensors(tensors, {f"scans.{name}": spec._replace(shape=(count, *spec.shape)) for name, spec in rows.items()})
     for name, tensor in tensors.items():
         _require(not name.startswith("scans.") or tensor.shape[:1] == (count,), f"{name} has not one row a scan")
-    for name in ("scans.view_affines", "scans.poses"):
+    for name in tensors.keys() & {"scans.view_affines", "scans.poses", "scans.blind_poses"}:
         _check_affines(tensors, name)
 
 
@@ -235,7 +235,7 @@ def _check_lattices(fit: FittedCohort) -> None:
     odd = (np.maximum(cells, 1).prod(1) > _MOST_DRAWN_CELLS) | (np.minimum(cells, 1).prod(1) < 1 / _MOST_THINNESS)
     for row in np.flatnonzero(odd).tolist():
         _require(
-            fit.fault_of(row), f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells"
+            fit.has_failed(row), f"the grid of scan {row} is out of all proportion to its template: {cells[row]} cells"
         )
 
 

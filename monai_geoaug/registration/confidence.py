@@ -5,7 +5,6 @@ from torch import Tensor
 
 from monai_geoaug import kernels
 from monai_geoaug.kernels import LatticeMap, Source
-from monai_geoaug.registration.landmarks import coarse_label
 from monai_geoaug.registration.turns import structure
 from monai_geoaug.registration.volume import RegistrationImage
 
@@ -60,18 +59,11 @@ def confidence(moving: RegistrationImage, fixed: RegistrationImage, pull: Lattic
     """At most one: how far two scans in one world show the same edges and ridges, with and without ``pull``.
 
     ``pose`` is the affine that brought them into that world. Give a smooth ``pull``, since a supple one can make
-    anything alike. It assumes one modality. Where both scans have labels that overlap well, it is at least their Dice.
+    anything alike. It assumes one modality.
     """
     cosines = [*_cosines(moving, fixed, [None, pull], _COARSE), *_cosines(moving, fixed, [pull], _FINE)]
     result = float(np.mean(cosines)) * min(*(_contrast(scan) / _LEAST_CONTRAST for scan in (moving, fixed)), 1)
-    result *= min(_MOST_SQUEEZE / float(np.linalg.cond(pose[:-1, :-1])), 1)
-    if moving.label and fixed.label:
-        ours = coarse_label(fixed.label, fixed.anatomy.size)
-        theirs = moving.label.resample(ours.grid, pull, "nearest")[0]
-        both = ((ours.values == theirs) & (theirs > 0)).sum()
-        overlap = float(2 * both / ((ours.values > 0).sum() + (theirs > 0).sum()).clamp(min=1))
-        return max(result, overlap) if overlap > _SURE else result
-    return result
+    return result * min(_MOST_SQUEEZE / float(np.linalg.cond(pose[:-1, :-1])), 1)
 
 
 def is_sure(found: float, dims: int) -> bool:

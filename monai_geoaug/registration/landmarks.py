@@ -6,6 +6,7 @@ from torch import Tensor
 
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import homogeneous, transform_points
+from monai_geoaug.kernels import LatticeMap
 from monai_geoaug.registration.affine import align, merits
 from monai_geoaug.registration.similarity import Similarity
 from monai_geoaug.registration.turns import angle_of, is_planar, turns_of
@@ -13,6 +14,7 @@ from monai_geoaug.registration.volume import RegistrationImage, Volume
 
 _VOXELS = {2: 96, 3: 40}
 _SETTLED = 0.5  # The Dice from which the pose of a volume is taken to be right.
+_AGREED = 0.65
 _LEAST_GAIN = 0.04
 _HALF_TURN_COST = 0.05
 _MOST_MERIT_LOST = 0.35  # To lay one patient's tumour on another's costs more. A planar scan's merit has two terms.
@@ -82,3 +84,13 @@ def led_by_labels(
         return pose
     old, new = merits(reference, scan, [pose, best], similarity)
     return best if new > old - _MOST_MERIT_LOST * (1 + is_planar(scan)) else pose
+
+
+def labels_agree(moving: RegistrationImage, fixed: RegistrationImage, pull: LatticeMap) -> bool:
+    """Whether the labels of two scans in one world overlap so well under ``pull`` that it must be right."""
+    if moving.label is None or fixed.label is None:
+        return False
+    ours = coarse_label(fixed.label, fixed.anatomy.size)
+    theirs = moving.label.resample(ours.grid, pull, "nearest")[0]
+    both = ((ours.values == theirs) & (theirs > 0)).sum()
+    return bool(2 * both > _AGREED * ((ours.values > 0).sum() + (theirs > 0).sum()))

@@ -90,9 +90,11 @@ def _from_outside(blank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return outside, np.concatenate(ends)
 
 
-def _is_circle(points: np.ndarray, least_radius: float, tolerance: float) -> bool:
+def _is_circle(points: np.ndarray, least_radius: float, tolerance: float, middle: np.ndarray | None) -> bool:
     terms = np.column_stack([2 * points, np.ones(len(points))])
     centre = np.linalg.lstsq(terms, np.square(points).sum(1))[0][:2]
+    if middle is not None and np.abs(centre - middle).max() > 2:
+        return False
     radii = np.linalg.norm(points - centre, axis=1)
     radius = np.median(radii)
     return bool(radius > least_radius and np.mean(np.abs(radii - radius) < tolerance) > _ON_OUTLINE)
@@ -116,7 +118,8 @@ def _is_edge_of_view(outside: np.ndarray, ends: np.ndarray, shape: tuple[int, ..
     share, tolerance = (0.44, 0.55) if small else (0.35, 1.0)
     ends = sampled(ends, _POINTS).astype(float)
     for axes in map(list, itertools.combinations(range(outside.ndim), 2)):
-        if _is_circle(ends[:, axes], share * (max if small else min)(shape[axis] for axis in axes), tolerance):
+        middle = (np.array(outside.shape)[axes] - 1) / 2 if small else None  # A round organ may be cut in half.
+        if _is_circle(ends[:, axes], share * min(shape[axis] for axis in axes), tolerance, middle):
             return True
     if small and sum(inner >= outer - 2 for inner, outer in zip(outside.shape, shape, strict=True)) < 2:
         return False

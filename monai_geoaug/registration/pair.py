@@ -16,7 +16,6 @@ from monai_geoaug.kernels import LatticeMap, full_precision
 from monai_geoaug.registration.affine import align, rivals
 from monai_geoaug.registration.confidence import LAG_COST, confidence, is_sure
 from monai_geoaug.registration.flow import flow
-from monai_geoaug.registration.landmarks import led_by_labels
 from monai_geoaug.registration.lddmm import Level, RegistrationSettings, descend, levels, match
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import RegistrationImage
@@ -138,7 +137,6 @@ def best_attempt(source: RegistrationImage, fixed: RegistrationImage, settings: 
 
     def attempt(lag: float, start: np.ndarray) -> Attempt:
         (pose,) = align(fixed, [source], settings.similarity, [start])
-        pose = led_by_labels(fixed, source, pose, settings.similarity)
         moving, space = source.transformed(np.linalg.inv(pose)), scales[-1].space
         pull = space.as_map(space.shoot(descend(moving, [fixed], scales, supple)).inverse[0])
         return Attempt(moving, fixed, pose, pull, lag)

@@ -64,7 +64,8 @@ def samples_of(
             continue
         subject = registration_image(scan, options.channel, None, options.lesion_labels)
         subject = subject.transformed(grid.voxel_to_world @ scan.grid.world_to_voxel)
-        found = likelihoods[tie.group].observe([subject], torch.tensor(tie.pose[None]), model.blind_momenta(tie))
+        blind = model.blind(tie)
+        found = likelihoods[tie.group].observe([subject], torch.tensor(blind.pose[None]), blind.momenta)
         observed.setdefault(tie.group, []).append(found)
     if not any(sample.tie for sample in samples):
         raise ValueError(

@@ -109,7 +109,7 @@ def test_a_scans_own_labels_never_reach_its_views(load, files_2d, strategy):
 
 
 def test_scans_that_cannot_be_placed(model):
-    inferer = GeodesicTTAInferer(model, activation="softmax", num_samples=2)
+    inferer = GeodesicTTAInferer(model, activation="softmax", num_samples=2, on_failure="raise")
     noise = torch.rand(1, 1, 30, 34, 26, generator=torch.Generator().manual_seed(0))
     with pytest.raises(PlacementError, match="other anatomy"):
         inferer(MetaTensor(noise, torch.diag(torch.tensor([3.0, 3, 3, 1]))), Threshold())

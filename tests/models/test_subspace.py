@@ -53,7 +53,9 @@ def test_a_small_t_is_a_small_deformation(model, load, files):
 
 def test_the_template_has_the_cohorts_mean_size_and_shape(model):
     momenta = model.fitted.momenta(blind=True)
-    assert np.abs(model.fitted.pose_logs.mean(0)).max() < 0.5 * model.fitted.pose_logs.std(0).max()
+    assert (
+        np.abs(model.fitted.pose_logs(blind=True).mean(0)).max() < 0.5 * model.fitted.pose_logs(blind=True).std(0).max()
+    )
     assert momenta.mean(0).norm() < 0.5 * momenta.flatten(1).norm(dim=1).mean()
 
 
@@ -120,5 +122,5 @@ def test_a_scan_of_something_else_is_reported_and_is_no_target(files_2d, tmp_pat
     with pytest.warns(UserWarning, match=r"left out of the targets: .*stripes\.nii"):
         model = GeodesicSubspace.fit([*files_2d[:5], tmp_path / "stripes.nii"], progress=False)
     assert model.fitted.targets[0].tolist() == [0, 1, 2, 3, 4]
-    with pytest.raises(PlacementError, match="could not be registered"):
+    with pytest.raises(PlacementError, match="cannot be placed"):
         model.tie(tmp_path / "stripes.nii")

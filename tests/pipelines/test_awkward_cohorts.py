@@ -25,13 +25,15 @@ SCANS = [
 def test_a_fit_undoes_the_variation_that_was_planted(data_dir, tmp_path, names):
     original = {key: data_dir / "awkward" / name for key, name in names.items()}
     volumes, cohort = {key: read_image(path).float() for key, path in original.items()}, [original]
+    # The DICOM series' label is stored the other way up, under a true header.
+    options = {"label_affine": "own"} if "dicom" in names["image"] else {}
     for n in range(2):
         change = RandomGeodesics(magnitude=0.015).sample(volumes["image"], np.random.RandomState(n), t_range=(1, 1))
         cohort.append({key: tmp_path / f"{key} é {n}{output_suffix(path)}" for key, path in original.items()})
         for key, volume in volumes.items():
-            write_like(change(volume, "label" if key == "label" else "bilinear"), original[key], cohort[-1][key])
-    # The DICOM series' label is stored the other way up, under a true header.
-    options = {"label_affine": "own"} if "dicom" in names["image"] else {}
+            write_like(
+                change(volume, "label", **options) if key == "label" else change(volume), original[key], cohort[-1][key]
+            )
     model = GeodesicSubspace.fit(cohort, progress=False, **options)
     source, target = (read_image(item["image"]).float() for item in cohort[1:])
     reached = model.towards(source, target)(source)

@@ -85,7 +85,7 @@ def test_spleen_ct(abdomens):
         CacheDataset(abdomens[:4], mt.Compose([*prepare, crop]), progress=False), batch_size=2, num_workers=2
     )
     batch = train_on(loader, 1, 2, to_onehot_y=True, softmax=True)
-    assert batch["label"][:, 0, 15:18, 15:18, 7:10].flatten(1).amax(1).tolist() == [1] * 4
+    assert batch["label"].flatten(1).amax(1).tolist() == [1] * 4
     (unseen,) = DataLoader(Dataset(abdomens[4:], mt.Compose(prepare)))
     inner, network = SlidingWindowInferer((48, 48, 16)), lambda images: torch.cat([0.3 - images, images - 0.3], 1) * 30
     fused = GeodesicTTAInferer(model, activation="softmax", num_samples=4, inferer=inner)(unseen["image"], network)

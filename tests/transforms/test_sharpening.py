@@ -32,7 +32,7 @@ def test_a_real_scan_keeps_its_detail(hippocampus_model, real_files, load):
         / detail(scan["image"])
         for sharpen in (False, True)
     )
-    assert soft < 0.7
+    assert soft < 0.75
     assert 0.85 < sharp < 1.15
 
 

@@ -30,7 +30,7 @@ def learn(
     def task(at: Sequence[int]) -> Observations:
         members = [rows[n] for n in at]
         images = [fitter.prepared(fitter.scan(n)) for n in members]
-        scans = likelihood.observe(images, fit.scans.poses[members], fit.momenta(blind=True)[members])
+        scans = likelihood.observe(images, fit.poses(blind=True)[members], fit.momenta(blind=True)[members])
         return Observations(*(values.cpu() for values in (*scans[:3], likelihood.forces(scans))))
 
     scans, seed = fitter.executor.table("Encoding", task, len(rows), atlas.batch), [fit.options.seed, group]

@@ -136,7 +136,7 @@ class MGAug(FittedModel):
             fitted = fitter.run(template)
             networks = [learn(fitter, fitted, group, count, training) for group in range(len(fitted.groups))]
         recipe = Recipe(num_modes=count, training=training, only=[None] * len(networks))
-        return cls(cls(fitted, networks, recipe)._with_reaches(), networks, recipe, transform)
+        return cls(fitted, networks, recipe, transform)
 
     def _refit(self, data: Any, **arguments: Any) -> MGAug:
         model = self.fit(data, num_modes=self.recipe.num_modes or "auto", training=self.recipe.training, **arguments)
@@ -170,7 +170,7 @@ class MGAug(FittedModel):
         fit = self.fitted
         modes, groups = np.zeros(len(self), int), fit.scans.groups.numpy()
         for group in np.unique(groups):
-            shapes = packed(fit.momenta(blind=True)[groups == group], fit.pose_logs[groups == group])
+            shapes = packed(fit.momenta(blind=True)[groups == group], fit.pose_logs(blind=True)[groups == group])
             with full_precision():
                 modes[groups == group] = likeliest_modes(self.networks[group], shapes).numpy()
         return modes
@@ -179,12 +179,14 @@ class MGAug(FittedModel):
         """The mode of any scan. The arguments are those of ``tie``."""
         tie = self.tie(image, **arguments)
         with full_precision():
-            return int(likeliest_modes(self.networks[tie.group], packed(self.blind_momenta(tie), pose_log(tie)[None])))
+            return int(likeliest_modes(self.networks[tie.group], shape_of(self.blind(tie))))
 
-    def blind_momenta(self, tie: Tie) -> Tensor:
-        """A tie's momenta as the networks are trained on them: before any label guided them."""
-        guided = tie.index >= 0 and tie.labelled
-        return self.fitted.momenta(blind=True)[tie.index, None] if guided else tie.momenta
+    def blind(self, tie: Tie) -> Tie:
+        """A tie with the pose and momenta that the networks are trained on: before any label guided them."""
+        if tie.index < 0 or not tie.labelled:
+            return tie
+        pose, momenta = self.fitted.poses(blind=True)[tie.index], self.fitted.momenta(blind=True)[tie.index, None]
+        return replace(tie, pose=pose.numpy(), momenta=momenta)
 
     def with_networks(self, networks: Sequence[Network], **recipe: Any) -> MGAug:
         """This model's templates and scans, with other networks or changes to its recipe."""

@@ -29,7 +29,7 @@ def test_prior_draws_cover_the_modes_and_avoid_the_gaps(three_modes, planted):
 def test_prior_draws_are_as_large_and_as_varied_as_the_cohort(three_modes):
     fit = three_modes.fitted
     lever = displacement_scales(fit.atlases[0].space)
-    real = packed(fit.momenta(blind=True), fit.pose_logs) * lever
+    real = packed(fit.momenta(blind=True), fit.pose_logs(blind=True)) * lever
     drawn = three_modes.networks[0].draw(np.random.RandomState(0), 2000) * lever
     assert drawn.norm(dim=1).mean() / real.norm(dim=1).mean() == pytest.approx(1, abs=0.15)
     torch.testing.assert_close(*(torch.linalg.svdvals(s.T.cov())[:6].sqrt() for s in (drawn, real)), rtol=0.3, atol=0)
