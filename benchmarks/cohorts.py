@@ -177,7 +177,7 @@ def failures(names: Sequence[str], split: str, count: int) -> None:
 
     def row(title: str, results: Iterable[tuple[float, float]]) -> list[Any]:
         dice, believed = np.transpose(list(results))
-        bad, good, flagged = dice < 0.4, dice > 0.7, believed < LEAST_CONFIDENCE
+        bad, good, flagged = dice < 0.4, dice > 0.7, believed < LEAST_CONFIDENCE[2 if "hc18" in title else 3]
         return [
             title,
             len(dice),

@@ -176,7 +176,8 @@ class FittedCohort:
         if not score >= max(share * typical, _LEAST_SCORE):
             return f"it matches the template with a score of {score:.2f}, where the fitted scans reach {typical:.2f}"
         if self.typical_confidences:
-            least = float(np.clip(_CONFIDENT_SHARE * self.typical_confidences[group], _HOPELESS, LEAST_CONFIDENCE))
+            most = LEAST_CONFIDENCE[len(pose) - 1]
+            least = float(np.clip(_CONFIDENT_SHARE * self.typical_confidences[group], _HOPELESS, most))
             if confidence < least:
                 return f"its edges agree with the template's by {confidence:.2f}, and {least:.2f} is the least believed"
         return None

@@ -8,8 +8,8 @@ from monai_geoaug.kernels import LatticeMap, Source
 from monai_geoaug.registration.turns import structure
 from monai_geoaug.registration.volume import RegistrationImage
 
-LEAST_CONFIDENCE = 0.5
-"""A registration with less is not to be believed."""
+LEAST_CONFIDENCE = {2: 0.55, 3: 0.5}
+"""By dimensions: a registration with less is not to be believed. A picture that may be zoomed fits more by chance."""
 
 LAG_COST = 0.2
 """What a later attempt must gain in confidence, for each unit of merit by which its start lagged."""
@@ -68,4 +68,4 @@ def confidence(moving: RegistrationImage, fixed: RegistrationImage, pull: Lattic
 
 def is_sure(found: float, dims: int) -> bool:
     """Whether other starts are not worth trying. A picture, which may be zoomed, has more that are nearly as good."""
-    return found >= (_SURE if dims == 2 else LEAST_CONFIDENCE)
+    return found >= (_SURE if dims == 2 else LEAST_CONFIDENCE[3])

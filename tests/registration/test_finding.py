@@ -138,7 +138,7 @@ def test_confidence_tells_anatomy_from_anything_else(shape):
             best_attempt(registration_image(as_scan(image)), still, RegistrationSettings()).confidence
             for image in (phantom(1, shape, 1.0)["image"], noise, stripes)
         )
-    assert max(wrong) < LEAST_CONFIDENCE < right
+    assert max(wrong) < LEAST_CONFIDENCE[len(shape)] < right
 
 
 @pytest.mark.parametrize("shape", [(20, 20), (14, 14, 14)])
