@@ -1,14 +1,18 @@
 # TORCH picks another torch build, as in: make test TORCH="'torch<2.16' --index-url https://download.pytorch.org/whl/cpu"
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-fast lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/monai-geoaug demo $(if $(DATA),--data "$(DATA)")
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS)
+
+test-fast: .venv/installed-test
+	$(BIN)/python -m pytest -n $(JOBS) -m "not slow"
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -34,6 +34,8 @@ from tests.transforms.helpers import (
     world,
 )
 
+pytestmark = pytest.mark.slow
+
 ALL_T = (-1, 2)
 
 

@@ -12,7 +12,7 @@ from monai_geoaug.augment.sample import Sample
 from monai_geoaug.placement.locate import Location
 
 UNBOUNDED = 1e6
-_SHORTENED = 0.025  # The share of draws that may still come near to folding.
+_SHORTENED = 0.015  # The share of draws that may still come near to folding.
 _MOST_LOG_ZOOM = math.log(1.25)  # Any more takes the anatomy out of view, or fills the view with padding.
 
 

@@ -23,6 +23,8 @@ from monai_geoaug.execution.executor import Executor
 from monai_geoaug.io import Cohort, Scan
 from monai_geoaug.io.phantoms import write_phantoms
 
+pytestmark = pytest.mark.slow
+
 
 def fit(data, **options):
     return GeodesicSubspace.fit(data, progress=False, **options)

@@ -31,7 +31,7 @@ from tests.transforms.helpers import (
     with_ruler,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*so as not to fold")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*so as not to fold"), pytest.mark.slow]
 STILL = {"t_range": (0, 0)}
 
 

@@ -11,6 +11,8 @@ from monai_geoaug.augment.reach import UNBOUNDED, reach_of
 from monai_geoaug.geometry import affine
 from monai_geoaug.geometry.grid import homogeneous
 
+pytestmark = pytest.mark.slow
+
 
 def lengths(model, **options):
     rng = np.random.RandomState(0)

@@ -13,6 +13,8 @@ from benchmarks.accuracy.study import HIPPOCAMPUS, Cell
 from monai_geoaug.geometry import Grid
 from monai_geoaug.io.phantoms import write_phantoms
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_study(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from monai_geoaug import load_model
 from monai_geoaug.io import list_items, read_image
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+pytestmark = [pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL"), pytest.mark.slow]
 
 # The kernel cache and the like are written elsewhere, and do not count.
 KILLER = """

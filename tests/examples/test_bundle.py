@@ -2,7 +2,10 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pytest
 from monai.bundle import ConfigParser
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_bundle_fits_trains_and_saves_a_mask(files, tmp_path):

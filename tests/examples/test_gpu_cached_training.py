@@ -5,6 +5,8 @@ from monai.utils import set_determinism
 
 from examples import gpu_cached_training
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def main():

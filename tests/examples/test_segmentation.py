@@ -8,6 +8,8 @@ from monai.utils import set_determinism
 
 from monai_geoaug.io.phantoms import write_phantoms
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--held-out", "1", "--steps", "100", "--views", "3", "--size", "20", "24", "20", "--device", "cpu"]
 
 

@@ -1,5 +1,9 @@
+import pytest
+
 from examples import slices_2d
 from monai_geoaug.io.phantoms import write_phantoms
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_2d_network_learns_from_slices_of_a_3d_model(tmp_path):

@@ -14,6 +14,8 @@ from monai_geoaug import GeodesicSubspace
 from monai_geoaug.execution import ranks
 from monai_geoaug.execution.executor import cache_key
 
+pytestmark = pytest.mark.slow
+
 RANK = """
 import datetime, json, os, sys, time
 from pathlib import Path

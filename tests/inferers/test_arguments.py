@@ -7,6 +7,8 @@ from monai.inferers import SlidingWindowInferer
 
 from monai_geoaug import GeodesicTTAInferer
 
+pytestmark = pytest.mark.slow
+
 SHAPE = 24, 28
 PLACES = torch.stack(torch.meshgrid(*(torch.arange(float(size)) for size in SHAPE), indexing="ij"))
 BATCH = torch.stack([PLACES + 0.25, PLACES.flip(1) + 0.25])

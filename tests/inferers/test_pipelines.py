@@ -13,6 +13,8 @@ from monai.engines import SupervisedEvaluator
 
 from monai_geoaug import GeodesicAlignd, GeodesicSubspace, GeodesicTTAInferer, PlacementError
 
+pytestmark = pytest.mark.slow
+
 
 class Threshold(torch.nn.Module):
     def __init__(self, dims=3):

@@ -11,6 +11,8 @@ import pytest
 
 from monai_geoaug.kernels.cpu import cache, jit
 
+pytestmark = pytest.mark.slow
+
 KERNEL = """
 import numpy as np
 from monai_geoaug.kernels.cpu import jit
@@ -54,7 +56,6 @@ def run(folder, code, **environment):
     return subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE, timeout=300).stdout
 
 
-@pytest.mark.slow
 def test_each_signature_is_compiled_once(fresh):
     first, second, third = fresh(), fresh(), fresh()
     assert (first(np.float32), second(np.int64)) == ((8, 0, 1), (8, 0, 1))
@@ -81,7 +82,6 @@ def test_kernels_run_where_no_cache_can_be_written(fresh, tmp_path, monkeypatch)
     assert (early(np.float32), fresh()(np.float32)) == ((8, 0, 1), (8, 0, 1))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork server.")
 def test_workers_inherit_what_earlier_workers_compiled(tmp_path):
     code = """
@@ -108,7 +108,6 @@ def test_the_fork_server_imports_the_package_unless_the_user_chose_its_modules(m
         assert forkserver._forkserver._preload_modules == after
 
 
-@pytest.mark.slow
 def test_the_cpu_needs_neither_numba_s_compiler_nor_triton_nor_cuda(tmp_path):
     code = """
         import sys, torch

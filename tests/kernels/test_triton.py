@@ -13,7 +13,7 @@ from monai_geoaug.kernels import Source, probe
 from tests.kernels.backends import interpreted, triton_kernels
 from tests.kernels.test_cpu_equals_plain import mapping_for
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 CPU, SHAPE = torch.device("cpu"), (5, 6, 7)
 
@@ -53,7 +53,6 @@ def source(dtype, mode="bilinear", sharpen=0.0):
     return Source(torch.zeros(1, *SHAPE, dtype=dtype), mode, "border", sharpen)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_the_kernels_build_without_spilling_registers(compiling, capability, tmp_path):
     built, mapping = compiling(capability), mapping_for(3, "oblique")
@@ -67,7 +66,6 @@ def test_the_kernels_build_without_spilling_registers(compiling, capability, tmp
         assert used["STACK"] == used["LOCAL"] == 0 < used["REG"], kernel.name
 
 
-@pytest.mark.slow
 def test_wide_and_unsigned_dtypes_build(compiling, tmp_path):
     built = compiling(90)
     sources = [source(torch.uint64), source(torch.uint16, sharpen=0.1), source(torch.bool, "nearest")]
@@ -75,7 +73,6 @@ def test_wide_and_unsigned_dtypes_build(compiling, tmp_path):
     assert [resources(kernel, tmp_path)["STACK"] for kernel in built] == [0, 0]
 
 
-@pytest.mark.slow
 def test_one_kernel_serves_every_shape_stride_and_padding(compiling):
     built = compiling(90)
     for shape, batch, channels, padding in [
@@ -90,7 +87,6 @@ def test_one_kernel_serves_every_shape_stride_and_padding(compiling):
     assert len(set(built)) == 2
 
 
-@pytest.mark.slow
 def test_one_kernel_accumulates_any_slice_of_classes(compiling):
     built, add = compiling(90), kernels.accumulator(mapping_for(3, "oblique").inverse(), SHAPE, CPU)
     values, total = torch.zeros(2, 3, *SHAPE)
@@ -99,7 +95,6 @@ def test_one_kernel_accumulates_any_slice_of_classes(compiling):
     assert built == built[:1] * 3
 
 
-@pytest.mark.slow
 def test_programs_share_out_the_voxels_of_a_batch():
     mappings = [mapping_for(3, "oblique"), mapping_for(3, "permuted")]
     sources, results = [Source(torch.randn(2, 1, 5, 9, 7), sharpen=0.1)], []
@@ -114,7 +109,6 @@ def unprobed(monkeypatch):
     monkeypatch.setattr(probe, "_verdicts", {})
 
 
-@pytest.mark.slow
 def test_the_first_use_tries_every_kernel_once(unprobed):
     with interpreted() as launched:
         assert probe.triton_kernels(CPU) is probe.triton_kernels(CPU) is triton_kernels()

@@ -15,6 +15,8 @@ from monai_geoaug.io.labels import numbered
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.label_fusion import multi_atlas, voting
 
+pytestmark = pytest.mark.slow
+
 KEYS = ["image", "label"]
 
 

@@ -13,6 +13,8 @@ from monai_geoaug.geometry.grid import homogeneous, transform_points
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.registration.label_loss import dice
 
+pytestmark = pytest.mark.slow
+
 
 def overlap_with(model, deformation, source, target):
     """Dice against a target's labels, leaving out the offset between the two scanners' tables."""

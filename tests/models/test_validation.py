@@ -19,6 +19,8 @@ from monai_geoaug import GeodesicSubspace, JointSettings, MGAug, TrainingSetting
 from monai_geoaug.geometry.provenance import PlacementError
 from monai_geoaug.io import read_image, storage
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parent / "released" / "1"
 ROUNDS = 100
 NUMBERS = [0, -1, 1, 2, 1e-30, 1e-6, 0.01, 50, 900, 10**6, 10**11, 1e30, math.nan, math.inf]

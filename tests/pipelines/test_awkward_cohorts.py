@@ -11,6 +11,8 @@ from monai_geoaug.io import read_image
 from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.io.writing import output_suffix, write_like
 
+pytestmark = pytest.mark.slow
+
 SCANS = [
     {"image": "example_ct_dicom", "label": "example_seg_dicom.nii.gz"},
     {"image": "example_ct_sm.nii.gz", "label": "example_seg.nii.gz"},

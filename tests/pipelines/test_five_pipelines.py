@@ -20,6 +20,8 @@ from monai_geoaug import (
 )
 from monai_geoaug.io.phantoms import phantom
 
+pytestmark = pytest.mark.slow
+
 KEYS = ["image", "label"]
 READ = [mt.LoadImaged(KEYS), mt.EnsureChannelFirstd(KEYS)]
 

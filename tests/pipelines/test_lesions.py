@@ -7,6 +7,8 @@ from monai.data import MetaTensor
 
 from monai_geoaug import GeodesicSubspace
 
+pytestmark = pytest.mark.slow
+
 CENTRES = [(14, 18, 20), (33, 36, 28), (32, 16, 16), (15, 38, 30), (24, 42, 14), (24, 14, 33)]
 LESION = 250
 

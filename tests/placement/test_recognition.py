@@ -16,6 +16,8 @@ from monai_geoaug.io.phantoms import phantom
 from monai_geoaug.placement import signature
 from tests.transforms.helpers import deform, values
 
+pytestmark = pytest.mark.slow
+
 SIDE = 44
 
 

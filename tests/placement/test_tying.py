@@ -10,6 +10,8 @@ from monai_geoaug import GeodesicSubspace, PlacementError, RandomGeodesics, kern
 from monai_geoaug.geometry import Grid
 from monai_geoaug.geometry.grid import transform_points
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def brain():

@@ -20,6 +20,8 @@ from monai_geoaug import (
 from monai_geoaug.models.fitted import FittedModel
 from tests.transforms.helpers import KEYS, deform, dice, noise, same, values
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def registrations(monkeypatch):

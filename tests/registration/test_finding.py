@@ -20,6 +20,8 @@ from monai_geoaug.registration.pair import best_attempt, registering
 from monai_geoaug.registration.preparation import registration_image
 from monai_geoaug.registration.volume import Volume
 
+pytestmark = pytest.mark.slow
+
 PICTURE = 64, 60
 
 

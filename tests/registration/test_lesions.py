@@ -5,6 +5,8 @@ import torch
 from monai_geoaug import propagate_labels
 from monai_geoaug.io.phantoms import phantom
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (96, 96)
 
 

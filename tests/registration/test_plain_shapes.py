@@ -7,6 +7,8 @@ from monai.data import MetaTensor
 
 from monai_geoaug import GeodesicSubspace, PlacementError, load_model
 
+pytestmark = pytest.mark.slow
+
 
 def solid(seed, size, *, order=2, core=False, radius=0.3, noise=0.0):
     """An ellipsoid, or with ``order=inf`` a box, and its mask."""

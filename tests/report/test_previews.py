@@ -12,6 +12,8 @@ from monai_geoaug import GeodesicSubspace, preview
 from monai_geoaug.report.cases import listed, read_case, template_cases
 from monai_geoaug.report.previews import swept
 
+pytestmark = pytest.mark.slow
+
 
 def texts(figure):
     return [text.get_text() for text in figure.texts]

@@ -19,7 +19,7 @@ import monai_geoaug
 from monai_geoaug import GeodesicAlignd, PlacementError, RandGeodesicAppearanced, load_model
 from tests.transforms.helpers import KEYS, deform, dice, distinct, noise, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.filterwarnings("ignore:This DataLoader will create"), pytest.mark.slow]
 
 
 @pytest.fixture

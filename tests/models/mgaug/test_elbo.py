@@ -13,6 +13,8 @@ from monai_geoaug.models.mgaug.network import Network, Sizes
 from monai_geoaug.models.mgaug.sampler import Sampler
 from monai_geoaug.registration.preparation import registration_image
 
+pytestmark = pytest.mark.slow
+
 
 def normal(gaussian):
     return Independent(Normal(gaussian.mean, gaussian.log_std.exp()), 1)

@@ -1,6 +1,9 @@
 import numpy as np
+import pytest
 
 from examples import mgaug_classification, mgaug_segmentation
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_classification_example_scores_both_arms(tmp_path):

@@ -10,6 +10,8 @@ from monai_geoaug.augment.integration import Draw, integrate
 from monai_geoaug.training.trainable_model import spread
 from monai_geoaug.training.warping import applied_voxels, shown_voxels
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

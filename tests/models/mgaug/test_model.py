@@ -10,6 +10,8 @@ from monai_geoaug import MGAug, TrainingSettings, load_model
 from monai_geoaug.io import as_scan, storage
 from monai_geoaug.registration.preparation import registration_image
 
+pytestmark = pytest.mark.slow
+
 
 def drawn(model, image):
     return model.sample(image, np.random.RandomState(0)).displacement()

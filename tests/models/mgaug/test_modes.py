@@ -7,6 +7,8 @@ from monai_geoaug import MGAug, load_model
 from monai_geoaug.models.mgaug.mixture import choose_count
 from monai_geoaug.models.mgaug.shapes import displacement_scales, packed
 
+pytestmark = pytest.mark.slow
+
 
 def test_auto_finds_the_planted_modes(three_modes, planted):
     assert three_modes.num_modes == 3

@@ -16,6 +16,8 @@ from monai_geoaug.models.mgaug.elbo import Loss
 from monai_geoaug.models.mgaug.likelihood import Likelihood
 from monai_geoaug.registration.preparation import registration_image
 
+pytestmark = pytest.mark.slow
+
 RANK = """
 import os, sys
 import torch.distributed
