@@ -98,7 +98,7 @@ class FittedCohort:
         label_identities: the fingerprint of each scan's label file.
         typical_scores: for each template, the median score of its scans.
         typical_confidences: likewise their confidence. A file of format version 1 has none, and goes by scores alone.
-        reaches: for each template, the length of the longest default draw. Version 1 has no such bound.
+        reaches: for each template, the length of the longest default draw, and of a blind one. Version 1 has none.
         channels: how many channels the scans had, or None if that varied.
         in_mm: whether any scan had an affine of its own.
         preprocessed: whether the scans went through a transform.
@@ -118,7 +118,7 @@ class FittedCohort:
     preprocessed: bool
     given_template: bool | None = None
     typical_confidences: list[float] | None = None
-    reaches: list[float] | None = None
+    reaches: list[list[float]] | None = None
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:

@@ -83,13 +83,13 @@ def _guide(atlas: Atlas, images: Sequence[RegistrationImage], poses: Tensor, mom
     return _with_maps(atlas, atlas.guided(images, poses, momenta))
 
 
-def _reach(fit: FittedCohort, group: int) -> float:
-    """From trial draws between the targets. They are blind, since test-time views must owe nothing to a label."""
+def _reach(fit: FittedCohort, group: int, blind: bool) -> float:
+    """From trial draws between the targets. Test-time views need a ``blind`` one, which owes nothing to a label."""
     rng, rows, atlas = np.random.RandomState(0), fit.targets[group], fit.atlases[group]
-    momenta, logs, paths = fit.momenta(blind=True), fit.pose_logs(blind=True), []
+    momenta, logs, paths = fit.momenta(blind), fit.pose_logs(blind), []
     for row in rng.permutation(rows)[:_TRIALS]:
         maps = return_maps(atlas.space, momenta[row])
-        tie = Tie(model="", view=fit.view(row), pose=fit.poses(blind=True)[row].numpy(), maps=maps)
+        tie = Tie(model="", view=fit.view(row), pose=fit.poses(blind)[row].numpy(), maps=maps)
         for other in rng.permutation(rows[rows != row])[: -(-_TRIALS // len(rows))]:
             direction, rate = momenta[other] - momenta[row], logs[other] - logs[row]
             paths.append(GeodesicPath(tie, atlas.space, momenta[row], direction, rate, _TRIAL_T))
@@ -170,7 +170,7 @@ class CohortFitter:
             given_template=template is not None,
         )
         scans.targets.copy_(self._targets(fit, members, chosen))
-        return replace(fit, reaches=[_reach(fit, group) for group in range(len(groups))])
+        return replace(fit, reaches=[[_reach(fit, n, blind) for blind in (False, True)] for n in range(len(groups))])
 
     def _chosen(self, members: Sequence[list[int]]) -> list[list[int]]:
         """For each class, in random order, the scans that may shape its template and be its targets."""

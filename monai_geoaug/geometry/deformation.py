@@ -101,10 +101,6 @@ class Deformation:
             return images.with_metadata(values, image, grid.indices_of(onto))
         return values if isinstance(image, Tensor) else values.numpy()
 
-    def is_identity(self) -> bool:
-        """Whether this is the map that moves nothing by construction, as at t = 0."""
-        return Warp(self.pull, self.source, self.source).is_copy()
-
     def voxel_map(self, grid: Grid, onto: Grid) -> LatticeMap:
         """``pull``, from the voxels of ``onto`` to those of ``grid``."""
         return Warp(self.pull, grid, onto).voxel_map()

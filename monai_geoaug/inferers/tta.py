@@ -221,7 +221,7 @@ class GeodesicTTAInferer(Inferer):
         tie = sample.location.tie
         paths = (views.largest(self.model, tie, rng, self.t_range, self.num_targets) for _ in range(count))
         if self._is_bounded:
-            paths = (self.model.bounded(path, self.t_range[1]) for path in paths)
+            paths = (self.model.bounded(path, self.t_range[1], blind=True) for path in paths)
         draws = [views.shifted(self.augmenter.draw(sample, rng, path=path), rng) for path in paths]
         return [outcome.deformation for outcome in self.augmenter.integrate(draws, rng)]
 

@@ -155,9 +155,9 @@ class Model(ABC):
         """Make all of a draw's random choices, on the host."""
         low, high = self.t_range if t_range is None else t_range
         path = self._path(tie, rng, low + (high - low) * rng.random_sample(), num_targets or self.num_targets, blind)
-        return self.bounded(path, high) if t_range is None else path
+        return self.bounded(path, high, blind) if t_range is None else path
 
-    def bounded(self, path: GeodesicPath, most_t: float) -> GeodesicPath:
+    def bounded(self, path: GeodesicPath, most_t: float, blind: bool) -> GeodesicPath:
         """A path from a default range of t that ends at ``most_t``, held to what this model's cohort allows."""
         return path
 

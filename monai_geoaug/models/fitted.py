@@ -84,9 +84,10 @@ class FittedModel(Model):
         return super().draw(tie, rng, t_range, num_targets, blind=blind)
 
     @override
-    def bounded(self, path: GeodesicPath, most_t: float) -> GeodesicPath:
-        reaches = self.fitted.reaches
-        return within(path, reaches[path.tie.group], most_t) if reaches and path.tie.model == self.fingerprint else path
+    def bounded(self, path: GeodesicPath, most_t: float, blind: bool) -> GeodesicPath:
+        if not self.fitted.reaches or path.tie.model != self.fingerprint:
+            return path
+        return within(path, self.fitted.reaches[path.tie.group][blind], most_t)
 
     @override
     def fault(self, tie: Tie) -> str:

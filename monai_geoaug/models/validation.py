@@ -178,7 +178,10 @@ def _check_fit(config: Any, tensors: Mapping[str, Tensor], least_targets: int) -
         "typical_scores": _list(_number(-10, 10), groups, groups),
         "label_identities": _list(_optional(_TEXT), count, count),
     }
-    optional = {"typical_confidences": counted["typical_scores"], "reaches": _list(_POSITIVE, groups, groups)}
+    optional = {
+        "typical_confidences": counted["typical_scores"],
+        "reaches": _list(_list(_POSITIVE, 2, 2), groups, groups),
+    }
     _check_config(config, counted | {name: rule for name, rule in optional.items() if name in config})
     _require(isinstance(config["options"].get("mask_key", ""), str | int), "its mask_key is no key")
     space, *_ = [_space(config, tensors, n) for n in range(groups)]

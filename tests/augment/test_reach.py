@@ -22,8 +22,9 @@ def lengths(model, **options):
 
 def test_only_the_default_range_is_held_to_the_reach(model_2d):
     reach = lengths(model_2d, t_range=(0, 1.5)).max() / 3
-    model = GeodesicSubspace(replace(model_2d.fitted, reaches=[float(reach)]))
+    model = GeodesicSubspace(replace(model_2d.fitted, reaches=[[float(reach), UNBOUNDED]]))
     assert 0.9 * reach < lengths(model).max() <= reach
+    assert lengths(model, blind=True).max() > 2 * reach
     assert lengths(model, t_range=(0, 1.5)).max() == pytest.approx(3 * reach)
 
 
