@@ -160,7 +160,7 @@ def _fitted(name: str, count: int) -> Atlas:
 
 def _placed(atlas: Atlas, image: Any) -> tuple[LatticeMap, float]:
     scan = registration_image(as_scan(image))
-    poses, _, momenta, _, confidences = atlas.register([scan])
+    poses, _, momenta, _, confidences, _ = atlas.register([scan])
     assert confidences is not None
     return atlas.onto_template(poses[0], momenta[0]), float(confidences)
 

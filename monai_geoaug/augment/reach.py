@@ -12,7 +12,7 @@ from monai_geoaug.augment.sample import Sample
 from monai_geoaug.placement.locate import Location
 
 UNBOUNDED = 1e6
-_SHORTENED = 0.015  # The share of draws that may still come near to folding.
+_SHORTENED = 0.025  # The share of draws that may still come near to folding.
 _MOST_LOG_ZOOM = math.log(1.25)  # Any more takes the anatomy out of view, or fills the view with padding.
 
 
@@ -27,6 +27,8 @@ def reach_of(paths: Sequence[GeodesicPath]) -> float:
     )
     speeds = np.array([float(path.direction.norm()) for path in paths]) + 1e-12
     wanted, reached = speeds * [path.t for path in paths], speeds * [outcome.t for outcome in outcomes]
+    usual = reached >= np.median(reached) / 3  # A scan whose own map nearly folds must not hold back the rest.
+    wanted, reached = wanted[usual], reached[usual]
     for reach in [UNBOUNDED, *np.linspace(wanted.max(), reached.min(), 32)]:
         if np.maximum(1 - reached / np.minimum(wanted, reach), 0).mean() <= _SHORTENED:
             break
