@@ -24,6 +24,8 @@ _LEAST_LEAD, _SURE_LEAD = 0.2, 0.85
 
 def _is_another_part(image: Image, view: Grid) -> bool:
     """Whether the image is a crop of a file that lies beside the crop that was fitted."""
+    if Grid.of(image).matches(view):
+        return False
     grid = believed_grid(image, view.dims)
     if grid is None or grid.matches(view) or readers.may_differ(image):
         return False

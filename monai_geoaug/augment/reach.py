@@ -39,6 +39,8 @@ def within(path: GeodesicPath, reach: float, most_t: float) -> GeodesicPath:
     """A path whose range of t, which ended at ``most_t``, is scaled down to keep within reach and in view."""
     direction = path.direction.numpy().ravel()
     excess, rate = math.sqrt(direction.dot(direction)) * most_t / reach, path.log_affine_rate
-    if rate is not None and np.vdot(rate, rate) * most_t**2 > _MOST_LOG_ZOOM**2:
-        excess = max(excess, np.abs(np.linalg.eigvalsh(rate + rate.T)).max() / 2 * most_t / _MOST_LOG_ZOOM)
+    if rate is not None:
+        strain, scale = rate + rate.T, most_t / 2 / _MOST_LOG_ZOOM
+        if math.sqrt(np.vdot(strain, strain)) * scale > max(excess, 1):  # That bounds the slower eigenvalues.
+            excess = max(excess, np.abs(np.linalg.eigvalsh(strain)).max() * scale)
     return path._replace(t=path.t / float(excess)) if excess > 1 else path

@@ -99,10 +99,20 @@ def _version(status: os.stat_result) -> _Version:
 
 def _of_path(path: str) -> str:
     status = os.stat(path)
-    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+    if stat.S_ISREG(status.st_mode):
+        version = _version(status)
+        if _sampled_parts(path, version) == (1, (path,)):
+            return _of_lone_file(path, version)
+    elif not stat.S_ISDIR(status.st_mode):
         raise OSError(f"{path} is neither a file nor a folder.")
     count, sampled = _sampled_parts(path, _version(status))
     return digest([b"files%d:" % count, *(_of_file(part, _version(os.stat(part))) for part in sampled)])
+
+
+@functools.lru_cache(_REMEMBERED)
+def _of_lone_file(path: str, version: _Version) -> str:
+    """The usual case, which every call of a transform asks for."""
+    return digest([b"files1:", _of_file(path, version)])
 
 
 @functools.lru_cache(_REMEMBERED)
